@@ -1,0 +1,157 @@
+"""Catches each way in which a script can fail, tells the agent, and parks."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import gc
+import io
+import os
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, NoReturn
+
+from safelaunch import messages as m
+from safelaunch.errors import UsageError
+
+from . import faults, link, torch_adapter
+
+_exit = os._exit
+_noted = False
+
+
+def install() -> None:
+    """Patch this process. The patches do nothing where there is no link, as in a forked child."""
+    os._exit = _exit_and_tell
+    torch_adapter.use_error_handler(_error_handler)
+    torch_adapter.on_collective_entry(_note_handled_exception)
+    torch_adapter.wrap_function("torch.serialization", "save", _awaited, exported_by="torch")
+    for name in ("save", "async_save"):
+        package = "torch.distributed.checkpoint"
+        torch_adapter.wrap_function(f"{package}.state_dict_saver", name, _unless_failing, exported_by=package)
+
+
+def attach() -> link.Link | None:
+    """The link to the agent. Under `--no-python` our bootstrap has not run, and the first `protect` makes it."""
+    if (agent := link.current()) is None and (agent := link.connect()) is not None:
+        install()
+        script_hook = torch_adapter.without_rank_prefix(sys.excepthook)
+
+        def excepthook(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            sys.excepthook = _show_unless_reported if script_hook is sys.__excepthook__ else script_hook
+            sys.stderr = sys.__stderr__  # torch's hook, which may be calling this one, holds the output back
+            fail(error)
+
+        sys.excepthook = excepthook
+        atexit.register(finish)
+    return agent
+
+
+def run(script: Callable[[], object]) -> None:
+    """Run the script. Returns, or raises SystemExit, only if it succeeds."""
+    if sys.excepthook is sys.__excepthook__:
+        sys.excepthook = _show_unless_reported
+    try:
+        script()
+    except BaseException as error:
+        if link.current() is None:
+            raise
+        if faults.exit_code(error):
+            fail(error)
+    finish()
+
+
+def finish() -> None:
+    if (agent := link.current()) is not None and not agent.failed:
+        agent.finish()
+
+
+def report(error: BaseException) -> None:
+    """Tell the agent that this rank is going down with `error`."""
+    if (agent := link.current()) is not None and not agent.failed:
+        agent.fail(m.Refused(str(error)) if isinstance(error, UsageError) else m.Failed(faults.describe(error)))
+        if "torch" in sys.modules:  # otherwise the agent writes the file, sooner than torch could be imported
+            _error_handler().record_exception(error)
+
+
+def fail(error: BaseException) -> NoReturn:
+    """Report, park until the agent has saved what it can, run the exit handlers, and exit.
+
+    The interpreter is not finalized: it would wait for the script's threads, and for collectives that never end.
+    """
+    report(error)
+    try:
+        if (agent := link.current()) is not None:
+            agent.park()
+        if not isinstance(error, SystemExit):
+            sys.excepthook(type(error), error, error.__traceback__)
+        atexit._run_exitfuncs()
+        _flush_open_files()
+    finally:
+        _exit(faults.exit_code(error))
+
+
+def _show_unless_reported(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+    agent = link.current()
+    if agent is None or agent.release is None or not agent.release.quiet:
+        sys.__excepthook__(kind, error, trace)
+
+
+def _flush_open_files() -> None:
+    for candidate in (*gc.get_objects(), sys.stdout, sys.stderr):
+        if issubclass(type(candidate), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
+            with contextlib.suppress(OSError, ValueError):
+                candidate.flush()
+
+
+def _error_handler() -> Any:
+    from .errorhandler import WorkerErrorHandler
+
+    agent = link.current()
+    return WorkerErrorHandler(agent.welcome.error_file if agent else "")
+
+
+def _exit_and_tell(status: int) -> NoReturn:
+    try:
+        if status & 0xFF and (agent := link.current()) is not None:
+            behind = sys.exc_info()[1]
+            if behind is not None and faults.is_failure(behind):
+                agent.fail(m.Failed(faults.describe(behind)))
+            else:
+                agent.fail(m.Failed(faults.describe_exit(status & 0xFF, sys._getframe(1))))
+    finally:
+        _exit(status)
+
+
+def _note_handled_exception() -> None:
+    """A collective in an `except` block may crash the rank before the exception is ever shown."""
+    global _noted
+    error = sys.exc_info()[1]
+    handling = error is not None and faults.is_failure(error)
+    if (handling or _noted) and (agent := link.current()) is not None:
+        agent.send(m.Handling(faults.describe(error) if error is not None and handling else None))
+        _noted = handling
+
+
+def _awaited(save: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        agent = link.current()
+        with agent.saving() if agent is not None else contextlib.nullcontext():
+            return save(*args, **kwargs)
+
+    return wrapper
+
+
+def _unless_failing(save: Callable[..., Any]) -> Callable[..., Any]:
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        agent = link.current()
+        if agent is not None and agent.failure_pending and not kwargs.get("no_dist"):
+            # The peers will never join. Returning would tell the script that its checkpoint exists.
+            if (error := sys.exc_info()[1]) is not None and faults.is_failure(error):
+                fail(error)
+            threading.Event().wait()
+        return save(*args, **kwargs)
+
+    return wrapper

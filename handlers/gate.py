@@ -1,0 +1,51 @@
+"""The gate, which keeps a rescue and an update of the large state apart."""
+
+from __future__ import annotations
+
+import math
+import threading
+
+
+class Gate:
+    """The training thread enters for an update and leaves at the commit. The control thread closes and opens.
+
+    Once the gate is closed and `updating` is false, the state stays that of `step`.
+    """
+
+    def __init__(self) -> None:
+        self.step = 0
+        self.updating = False
+        self._limit = math.inf
+        self._changed = threading.Condition(threading.Lock())
+
+    def enter(self) -> bool:
+        """Wait until the next step may begin. False if it had begun already.
+
+        The wait has the agent's deadline: it opens the gate or ends this process, and so does its death.
+        """
+        if self.updating:
+            return False
+        with self._changed:
+            while self.step >= self._limit:
+                self._changed.wait()
+            self.updating = True
+        return True
+
+    def leave(self, step: int) -> None:
+        with self._changed:
+            self.step, self.updating = step, False
+
+    def close(self) -> None:
+        self.allow(-1)
+
+    def open(self) -> None:
+        self.allow(math.inf)
+
+    def allow(self, step: float) -> None:
+        with self._changed:
+            self._limit = step
+            self._changed.notify_all()
+
+    def position(self) -> tuple[int, bool]:
+        with self._changed:
+            return self.step, self.updating

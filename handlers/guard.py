@@ -1,0 +1,225 @@
+"""`protect` and `Guard`: what a training loop calls."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safelaunch import messages as m
+from safelaunch.errors import MisfitError, UsageError
+from safelaunch.reader import Reader
+
+from . import capture
+from .devices import Devices
+from .large import LargeState, NotFiniteError
+from .link import Link, remark
+from .loader import LoaderSlot
+from .optimizer_slot import OptimizerSlot
+from .slots import Saved, Slot
+from .state import State, make_slots
+
+_Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Guard:
+    """Marks where steps end. Made by `protect`; this base class is what a script gets without the launcher."""
+
+    def __init__(self, slots: list[Slot]) -> None:
+        self._step = 0
+        self._resumed = False
+        self._loaders = [slot for slot in slots if isinstance(slot, LoaderSlot)]
+
+    @property
+    def step(self) -> int:
+        """The number of finished steps, in this attempt and all before it."""
+        return self._step
+
+    @property
+    def resumed(self) -> bool:
+        """Whether `protect` restored a checkpoint."""
+        return self._resumed
+
+    def commit(self) -> None:
+        """End a step. Call it after the last change of state, and before any collective for logging."""
+        for loader in self._loaders:
+            loader.commit()
+        self._step += 1
+
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """Mark an update that no protected torch optimizer makes. The state is dirty until the next `commit`."""
+        self._begin_update()
+        yield
+
+    def _begin_update(self) -> None:
+        pass
+
+
+class AgentGuard(Guard):
+    """A guard with an agent behind it."""
+
+    def __init__(self, slots: list[Slot], agent: Link, call: int, devices: Devices) -> None:
+        super().__init__(slots)
+        self.call = call
+        self._agent, self._devices = agent, devices
+        self._state = State(slots, devices)
+        self._saved: Saved | None = None  # until the first update after a restore
+        self._commits = 0
+        self._next_digest = 1
+        self._described: LargeState | None = None
+        self._inventory_step = 0
+        self._broken_off = 0
+        self._committed_at = time.monotonic()
+
+        self._state.capture(call, 0, 0.0)  # state that cannot be pickled should fail here, not after the first step
+        if call < len(agent.welcome.resume) and (checkpoint := agent.welcome.resume[call]) is not None:
+            self._restore(Path(checkpoint))
+        for number, loader in enumerate(self._loaders):
+            loader.connect(self._reapply, lambda bit=1 << number: self._note_break(bit))  # type: ignore[misc]
+        hook = torch.compiler.disable(self._before_optimizer_step)
+        self._hooks = [s.target.register_step_pre_hook(hook) for s in slots if isinstance(s, OptimizerSlot)]
+
+        agent.journal.mark(call, self._step, self._step)
+        agent.hold(self, self._step)
+
+    def _restore(self, checkpoint: Path) -> None:
+        with Reader(checkpoint, self._agent.rank) as reader:
+            try:
+                if (then := reader.manifest.world_size) != (now := int(os.environ["WORLD_SIZE"])):
+                    raise MisfitError(f"it was saved with a world size of {then}, and this launch has {now}")
+                self._saved = self._state.restore(reader, self._agent.rank)
+            except MisfitError as error:
+                raise MisfitError(
+                    f"the checkpoint {checkpoint} does not fit this script:\n  {error}\n"
+                    "Nothing was changed. Restore the script, or name another --run-dir to start afresh."
+                ) from None
+        self._step, self._resumed = reader.manifest.step, True
+        for number, loader in enumerate(self._loaders):
+            if reader.index.broken_off >> number & 1:
+                loader.break_off()
+        self._state.capture(self.call, self._step, 0.0)
+
+    def _reapply(self) -> None:
+        if self._saved is not None:
+            self._state.reapply(self._saved)
+
+    def _note_break(self, bit: int) -> None:
+        if not self._agent.gate.updating and self._agent.holder is self:
+            self._broken_off |= bit
+            self._agent.journal.mark(self.call, self._step, self._step, self._broken_off)
+
+    def _before_optimizer_step(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
+        # A closure holds the forward and backward passes, and with them the collectives that can hang.
+        if callable(kwargs.get("closure")):
+            return args, {**kwargs, "closure": self._then_begin(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._then_begin(args[1]), *args[2:]), kwargs
+        self._begin_update()
+        return None
+
+    def _then_begin(self, closure: Callable[..., Any]) -> Callable[..., Any]:
+        def gated(*args: Any, **kwargs: Any) -> Any:
+            loss = closure(*args, **kwargs)
+            self._begin_update()
+            return loss
+
+        return gated
+
+    def _begin_update(self) -> None:
+        if self._agent.gate.updating:
+            return
+        if self._agent.holder is not self:
+            raise RuntimeError("this guard was replaced by a later call of protect(); pass all objects to one call")
+        # Before the gate: a rank whose gradients never arrive must stay clean.
+        self._devices.drain()
+        if self._saved is not None:
+            self._saved = None
+            if (key := self._state.large.changed(values_only=True)) is not None:
+                remark(f"the script changed {key} after protect() had restored it; load other weights before protect()")
+        self._agent.gate.enter()
+        self._agent.journal.mark(self.call, self._step, self._step + 1, self._broken_off)
+
+    def commit(self) -> None:
+        self._begin_update()
+        self._devices.drain()
+        for loader in self._loaders:
+            loader.commit()
+        step, now = self._step + 1, time.monotonic()
+        record = self._state.capture(self.call, step, now - self._committed_at)
+        self._commits += 1
+        if self._state.large is not self._described or self._commits == self._next_digest:
+            self._send_inventory(step)
+        self._agent.journal.append(record._replace(inventory=self._inventory_step))
+        self._agent.journal.mark(self.call, step, step)
+        self._step, self._committed_at, self._broken_off = step, now, 0
+        self._agent.gate.leave(step)
+        self._agent.update_census()
+
+    def _send_inventory(self, step: int) -> None:
+        """Full digests are the evidence for replicas. Tensors can start equal and part later, so it is renewed."""
+        large, before = self._state.large, self._described
+        self._described = large
+        if self._commits == self._next_digest:
+            self._next_digest *= 10
+            unknown = list(large.pieces)
+        else:
+            known = set(before.pieces if before else ())
+            unknown = [piece for piece in large.pieces if piece not in known]
+            large.digests.update(before.digests if before else {})
+            if before is not None and before.pieces == large.pieces:
+                return
+        digests = {piece.key: large.digest(piece.key) for piece in unknown}
+        large.digests.update(digests)
+        self._inventory_step = step
+        self._agent.send(m.Inventory(self.call, step, large.pieces, digests))
+
+    def why_dirty(self) -> str | None:
+        if not self._commits:
+            return "had committed no step"
+        try:
+            key = self._state.large.changed()
+        except RuntimeError as error:
+            return f"had a device error ({str(error).splitlines()[0]})"
+        return None if key is None else f"had changed {key} since its last commit()"
+
+    def write(self, order: m.Write) -> m.Written | m.WriteFailed:
+        try:
+            written = self._state.large.write(Path(order.directory, order.file), order.keys)
+        except NotFiniteError as error:
+            return m.WriteFailed(order.file, f"{error} is not finite", not_finite=True)
+        except OSError as error:
+            return m.WriteFailed(order.file, error.strerror or str(error))
+        except Exception as error:
+            return m.WriteFailed(order.file, f"{type(error).__name__}: {error}")
+        # The gate stops optimizers, but the main thread runs on and can change weights by other means.
+        if self._agent.gate.position() != (order.step, False) or self.why_dirty() is not None:
+            return m.WriteFailed(order.file, "its state changed while it was being written")
+        return written
+
+    def detach(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+
+def protect(**objects: object) -> Guard:
+    """Keep these objects safe from failures, and restore them in place if the run has a checkpoint.
+
+    A value is anything with `state_dict` and `load_state_dict`, a plain dict, a `torch.Generator`, a list of these,
+    or None. The global generators are included. A second call ends the first one's training, and begins another.
+    """
+    return guard_slots(make_slots(objects))
+
+
+def guard_slots(slots: list[Slot]) -> Guard:
+    if (agent := capture.attach()) is None:
+        return Guard(slots)
+    if agent.welcome.unprotectable is not None:
+        raise UsageError(agent.welcome.unprotectable)
+    agent.finish()
+    return AgentGuard(slots, agent, agent.calls, Devices())

@@ -1,0 +1,195 @@
+"""Large state: held by reference, watched for changes, and written out on request."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+import xxhash
+
+from safelaunch.messages import Piece, Written
+from safelaunch.tensorfile import FileWriter, contiguous_strides
+from safelaunch.tensors import byte_view, dtype_name, host_memory, is_dense
+
+from .devices import Devices
+from .torch_adapter import is_dtensor, local_offsets, local_part, version_of
+
+SAMPLE_BYTES = 32
+SMALL_BYTES = 1 << 16
+
+_address_of = torch.Tensor.data_ptr
+
+
+class NotFiniteError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Held:
+    key: str
+    tensor: torch.Tensor
+    # Weights and optimizer tensors must be finite. A buffer may be a mask, and DDP rewrites it with the same values.
+    kind: Literal["weight", "buffer", "other"]
+
+
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is simply a stretch of memory. Sparse, quantized and wrapper tensors are pickled instead."""
+    tensor = local_part(tensor)
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+        and not hasattr(tensor, "__tensor_flatten__")
+    )
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    return is_raw(tensor) and (is_dtensor(tensor) or tensor.nbytes > SMALL_BYTES)
+
+
+class Windows:
+    """Reads one stretch of bytes from each of many tensors, in a time that does not depend on their sizes.
+
+    The tensors of each device must be together in the list.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], devices: Devices, most: int | None) -> None:
+        self._tensors, self._devices, self._most = list(tensors), devices, most
+        self.aim()
+
+    def length(self, tensor: torch.Tensor) -> int:
+        if self._most is None:
+            return tensor.nbytes
+        return min(self._most, tensor.nbytes) if is_dense(tensor) else min(tensor.element_size(), tensor.nbytes)
+
+    def moved(self) -> bool:
+        """Whether any tensor's memory is elsewhere than at the last `aim`, as after `tensor.data = other`."""
+        return list(map(_address_of, self._tensors)) != self._addresses
+
+    def read(self) -> bytes:
+        """For the training thread, once `moved` has said no."""
+        return b"".join([self._devices.gather(remote) if remote else b"".join(host) for host, remote in self._groups])
+
+    def read_aside(self) -> bytes:
+        """For a rescue, once `moved` has said no."""
+        gather = self._devices.gather_aside
+        return b"".join([gather(remote) if remote else b"".join(host) for host, remote in self._groups])
+
+    def aim(self) -> None:
+        self._addresses = list(map(_address_of, self._tensors))
+        self._devices.prepare(self._tensors)
+        self._groups: list[tuple[list[memoryview], list[torch.Tensor]]] = []
+        for _, group in itertools.groupby(self._tensors, key=lambda tensor: tensor.device):
+            host, remote = [], []
+            for tensor in group:
+                dense, length = is_dense(tensor), self.length(tensor)
+                start = (tensor.nbytes - length) // 32 * 16 if dense else 0
+                if self._devices.is_remote(tensor):
+                    remote.append(byte_view(tensor)[start : start + length])
+                else:
+                    host.append(host_memory(tensor if dense else byte_view(tensor))[start : start + length])
+            self._groups.append((host, remote))
+
+
+class LargeState:
+    def __init__(self, held: Sequence[Held], devices: Devices) -> None:
+        self._devices = devices
+        first: dict[int, Held] = {}
+        aliases: dict[str, list[str]] = {}
+        for item in sorted(held, key=lambda item: str(item.tensor.device)):
+            aliases.setdefault(first.setdefault(id(item.tensor), item).key, []).append(item.key)
+        self._held = {item.key: item for item in first.values()}
+        self._local = {key: local_part(item.tensor) for key, item in self._held.items()}
+        self._windows = Windows(list(self._local.values()), devices, SAMPLE_BYTES)
+        self._sharded = [(item.tensor, self._local[key]) for key, item in self._held.items() if is_dtensor(item.tensor)]
+        # Tensors that were made in inference mode count no versions.
+        self._versioned = {key: item.tensor for key, item in self._held.items() if not item.tensor.is_inference()}
+        self._versioned_tensors = list(self._versioned.values())
+        self._versions: list[int] = []
+        self._samples = b""
+        self.digests: dict[str, str] = {}
+        self.pieces = tuple(self._describe(key, tuple(aliases[key][1:])) for key in self._held)
+
+    def _describe(self, key: str, aliases: tuple[str, ...]) -> Piece:
+        whole, local = self._held[key].tensor, self._local[key]
+        return Piece(
+            key,
+            dtype_name(local.dtype),
+            tuple(whole.shape),
+            local_offsets(whole),
+            tuple(local.shape),
+            local.nbytes,
+            self._windows.length(local),
+            aliases,
+        )
+
+    def stamp(self) -> bytes | None:
+        """Note the present state as the committed one and return its samples. None if `pieces` is out of date."""
+        if self._sharded and any(local_part(whole) is not local for whole, local in self._sharded):
+            return None
+        if self._windows.moved():
+            if any(
+                (piece.sizes, piece.dtype) != (local.shape, dtype_name(local.dtype))
+                for piece, local in zip(self.pieces, self._local.values(), strict=True)
+            ):
+                return None
+            self._windows.aim()
+        self._versions = list(map(version_of, self._versioned_tensors))
+        self._samples = self._windows.read()
+        return self._samples
+
+    def changed(self, *, values_only: bool = False) -> str | None:
+        """The key of a tensor that is no longer what `stamp` saw. Safe while the training stream is stuck."""
+        if self._windows.moved():
+            return None if values_only else "a tensor's memory"
+        samples, position = self._windows.read_aside(), 0
+        for piece in self.pieces if samples != self._samples else ():
+            if samples[position : position + piece.sampled] != self._samples[position : position + piece.sampled]:
+                return piece.key
+            position += piece.sampled
+        if values_only:
+            return None
+        for (key, tensor), version in zip(self._versioned.items(), self._versions, strict=True):
+            if version_of(tensor) != version and not self._is_constant_buffer(key):
+                return key
+        return None
+
+    def _is_constant_buffer(self, key: str) -> bool:
+        return self._held[key].kind == "buffer" and self.digests.get(key) == self.digest(key)
+
+    def digest(self, key: str) -> str:
+        digest = xxhash.xxh3_64()
+        for block in self._devices.blocks(self._local[key]):
+            digest.update(host_memory(block))
+        return digest.hexdigest()
+
+    def write(self, path: Path, keys: Sequence[str]) -> Written:
+        with FileWriter(path) as file:
+            for key in keys:
+                tensor = self._local[key]
+                strides = tensor.stride() if is_dense(tensor) else contiguous_strides(tensor.shape)
+                with contextlib.closing(self._checked_blocks(key)) as blocks:
+                    file.add_tensor(key, dtype_name(tensor.dtype), tensor.shape, strides, tensor.nbytes, blocks)
+            return file.finish()
+
+    def _checked_blocks(self, key: str) -> Generator[memoryview, None, None]:
+        tensor = self._local[key]
+        check = self._held[key].kind == "weight" and (tensor.is_floating_point() or tensor.is_complex())
+        for block in self._devices.blocks(tensor):
+            if check and not _is_finite(block.view(tensor.dtype)):
+                raise NotFiniteError(key)
+            yield host_memory(block)
+
+
+def _is_finite(values: torch.Tensor) -> bool:
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    elif values.element_size() == 1:
+        values = values.float()
+    # A sum is the fastest pass. It can overflow, so only a finite one settles the matter.
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())

@@ -1,0 +1,249 @@
+"""A worker's side of the socket to its agent, and the control thread that serves it."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Protocol
+
+from safelaunch import messages as m
+from safelaunch.channel import Channel
+from safelaunch.journal import Journal
+from safelaunch.text import say
+
+from . import faults, torch_adapter
+from .gate import Gate
+
+# The control thread and the writers take the GIL thousands of times, and a busy main thread keeps it this long.
+_RESCUE_SWITCH_SECONDS = 1e-4
+
+
+class Holder(Protocol):
+    """Protected state, as the control thread sees it."""
+
+    call: int
+
+    def why_dirty(self) -> str | None: ...
+
+    def write(self, order: m.Write) -> m.Written | m.WriteFailed: ...
+
+    def detach(self) -> None: ...
+
+
+class Link:
+    def __init__(self, channel: Channel, welcome: m.Welcome, rank: int) -> None:
+        crash_file, *journal = channel.take_descriptors()
+        self.rank, self.welcome = rank, welcome
+        self.journal = Journal(journal)
+        self.gate = Gate()
+        self.holder: Holder | None = None
+        self.calls = 0  # of `protect`, so far
+        self.failure_pending = False
+        self.failed = False
+        self.release: m.Release | None = None
+        self._channel = channel
+        self._census: int | None = None
+        self._answering = threading.RLock()
+        self._switch_interval = sys.getswitchinterval()
+        self._proceed = threading.Event()
+        self._released = threading.Event()
+        self._saves = 0
+        self._saves_changed = threading.Condition()
+        faulthandler.enable(crash_file, all_threads=True)
+        threading.Thread(target=self._serve, name="safelaunch-control", daemon=True).start()
+
+    def send(self, message: m.Message) -> None:
+        self._channel.send(message)
+
+    def update_census(self) -> None:
+        """Tell the agent where this rank stands, if it has asked."""
+        if self._census is None:
+            return
+        with self._answering:
+            if (census := self._census) is None:
+                return
+            step, updating = self.gate.position()
+            if self.holder is None:
+                dirty: str | None = "had protected nothing yet"
+            else:
+                dirty = "was between the start of an update and commit()" if updating else self.holder.why_dirty()
+            main = threading.main_thread().ident or 0
+            frame = sys._current_frames().get(main)
+            waiting_in = torch_adapter.waiting_in(f for f, _ in traceback.walk_stack(frame)) if frame else None
+            call = self.holder.call if self.holder else -1
+            self.send(m.Status(census, call, step, dirty, updating, waiting_in, _handled_in(main)))
+
+    def hold(self, holder: Holder, step: int) -> None:
+        with self._answering:
+            self.gate.leave(step)
+            self.holder = holder
+        self.calls += 1
+        self.send(m.Protected(holder.call, step))
+        self.update_census()
+
+    def finish(self) -> None:
+        """Let the agent save the protected state one last time, and drop it."""
+        if self.holder is not None:
+            self._proceed.clear()
+            if self.release is None:
+                self.send(m.Finished(self.holder.call, self.gate.step))
+                self._proceed.wait()
+            self.holder.detach()
+            with self._answering:
+                self.holder = None
+
+    def fail(self, message: m.Failed | m.Refused) -> None:
+        if not self.failed:
+            self.failed = self.failure_pending = True
+            self.send(message)
+
+    def park(self) -> None:
+        """Stay alive, so that the state can be saved and the peers see no second error."""
+        self._released.wait()
+
+    @contextmanager
+    def saving(self) -> Iterator[None]:
+        """Around a save of the script's own, which the end of the attempt then waits for."""
+        with self._saves_changed:
+            # SIGKILL is on its way, and would leave the file that this save replaces cut short.
+            while self.release is not None and self.release.quiet and self.holder is not None and not self.failed:
+                self._saves_changed.wait()
+            self._saves += 1
+        try:
+            yield
+        finally:
+            with self._saves_changed:
+                self._saves -= 1
+                self._saves_changed.notify_all()
+
+    def _serve(self) -> None:
+        while (message := self._channel.receive()) is not None:
+            try:
+                self._handle(message)
+            except Exception:
+                say(f"rank {self.rank} could not answer the agent:\n{traceback.format_exc()}")
+        # The template does this too, but whatever killed the agent may have killed it as well.
+        os.killpg(0, signal.SIGKILL)
+
+    def _handle(self, message: m.Message) -> None:
+        match message:
+            case m.Notice():
+                self.failure_pending |= message.failure
+                self.gate.close()
+                if self._census is None:
+                    self._switch_interval = sys.getswitchinterval()
+                    sys.setswitchinterval(_RESCUE_SWITCH_SECONDS)
+                self._census = message.census
+                self.update_census()
+            case m.Allow():
+                self.gate.allow(message.step)
+            case m.Write():
+                threading.Thread(target=self._write, args=(message,), name="safelaunch-writer", daemon=True).start()
+            case m.Reopen():
+                self._reopen()
+            case m.Proceed():
+                self._proceed.set()
+            case m.Release():
+                self._let_go(message)
+
+    def _write(self, order: m.Write) -> None:
+        holder = self.holder
+        self.send(holder.write(order) if holder else m.WriteFailed(order.file, "it has dropped its state"))
+
+    def _reopen(self) -> None:
+        self._census = None
+        sys.setswitchinterval(self._switch_interval)
+        self.gate.open()
+
+    def _let_go(self, release: m.Release) -> None:
+        with self._saves_changed:
+            self.release = release
+        if not release.quiet:  # the script gets a signal next, and its handler may want to train on and save
+            self._reopen()
+        self._released.set()
+        self._proceed.set()
+        threading.Thread(target=self._report_idle, name="safelaunch-idle", daemon=True).start()
+
+    def _report_idle(self) -> None:
+        with self._saves_changed:
+            self._saves_changed.wait_for(lambda: not self._saves)
+        if not self.failed:  # a failed rank is idle when its exit handlers have run, and then it exits
+            self.send(m.Idle())
+
+    def forget(self) -> None:
+        """In a forked child, such as a loader worker, which must not speak for the rank."""
+        self._channel.close()
+        faulthandler.disable()
+
+
+def _handled_in(thread: int) -> m.Fault | None:
+    found: object = sys._current_exceptions().get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
+    return faults.describe(error) if isinstance(error, BaseException) and faults.is_failure(error) else None
+
+
+_link: Link | None = None
+
+
+def current() -> Link | None:
+    return _link
+
+
+def connect() -> Link | None:
+    """None without an agent, or in a child of the process that already speaks for this rank."""
+    global _link
+    address, rank = os.environ.get(m.AGENT_VARIABLE, "").rpartition(":")[::2]
+    if not address:
+        return None
+    channel = Channel(socket.socket(socket.AF_UNIX))
+    try:
+        channel.socket.connect(f"\0{address}")
+    except OSError:
+        welcome = None
+    else:
+        channel.send(m.Hello(int(rank)))
+        welcome = channel.receive()
+    if not isinstance(welcome, m.Welcome):
+        channel.close()
+        return None
+    _link = Link(channel, welcome, int(rank))
+    return _link
+
+
+def _forget_in_child() -> None:
+    global _link
+    if _link is not None:
+        _link.forget()
+        _link = None
+
+
+os.register_at_fork(after_in_child=_forget_in_child)
+
+
+def failure_pending() -> bool:
+    """Whether this rank knows of a failure, so that a handler of the script's can skip a collective.
+
+    It is true once the agent has said that any rank failed, and in an `except` or `finally` block that an exception
+    is passing through, since those run before safelaunch sees the exception.
+    """
+    return faults.is_failure(sys.exc_info()[1]) or (_link is not None and _link.failure_pending)
+
+
+_remarks: set[str] = set()
+
+
+def remark(text: str) -> None:
+    """Warn once for the whole job."""
+    if text not in _remarks:
+        _remarks.add(text)
+        if _link is not None:
+            _link.send(m.Remark(text))
+        else:
+            say(f"warning: {text}")

@@ -1,0 +1,123 @@
+"""The slot of a `torch.nn.Module`."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import torch
+
+from safelaunch.errors import MisfitError
+
+from .large import Held, is_large, is_raw
+from .slots import Saved, StatefulSlot
+from .torch_adapter import module_tables, plain_key, unwrap_module
+
+
+class ModuleSlot(StatefulSlot):
+    """Parameters and big buffers are large state, and other buffers are copied at each commit.
+
+    `state_dict` is too slow to call at every step, so it is called again only when the module's tables have changed,
+    or if it holds something that is in none of them, such as extra state.
+    """
+
+    def __init__(self, name: str, module: torch.nn.Module) -> None:
+        super().__init__(name, unwrap_module(module))
+        self._tables: list[dict[str, Any]] = []
+        self._entries = -1
+        self._homes: list[dict[str, Any]] = []
+        self._names: list[str] = []
+        self._values: list[Any] = []
+        self._extras: dict[str, Any] = {}
+        self._order: tuple[str, ...] = ()
+        self._captured: Any = None
+        self._extra_slot = _Extras(name, self)
+
+    def capture(self) -> Any:
+        if (
+            self._extras
+            or sum(map(len, self._tables)) != self._entries
+            or not all(map(operator.is_, map(dict.get, self._homes, self._names), self._values))
+        ):
+            self._scan()
+        return self._captured
+
+    def _scan(self) -> None:
+        self._tables = [table for module in self.target.modules() for table in module_tables(module)]
+        self._entries = sum(map(len, self._tables))
+        self._homes = [table for table in self._tables for _ in table]
+        self._names = [name for table in self._tables for name in table]
+        self._values = [value for table in self._tables for value in table.values()]
+        known = set(map(id, self._values))
+        large, buffers, self._extras = [], [], {}
+        state = self._state_by_plain_key()
+        for name, value in state.items():
+            key = f"{self.name}.{name}"
+            if not isinstance(value, torch.Tensor) or id(value) not in known or not is_raw(value):
+                if not torch.nn.parameter.is_lazy(value):
+                    self._extras[name] = value
+            elif isinstance(value, torch.nn.Parameter):
+                large.append(Held(key, value, "weight"))
+            elif is_large(value) or not value.is_contiguous():
+                large.append(Held(key, value, "buffer"))
+            else:
+                buffers.append((key, value))
+        if any(map(torch.nn.parameter.is_lazy, state.values())):
+            self._entries = -1  # a lazy parameter takes shape without any change to the tables
+        self._captured = (tuple(state), self._extra_slot.capture())
+        large += self._extra_slot.large
+        if [(item.key, id(item.tensor)) for item in large] != [(item.key, id(item.tensor)) for item in self.large]:
+            self.large = large
+        if [(key, id(tensor)) for key, tensor in buffers] != [(key, id(tensor)) for key, tensor in self.buffers]:
+            self.buffers = buffers
+
+    def _state_by_plain_key(self) -> dict[str, Any]:
+        return {plain_key(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
+
+    def misfits(self, saved: Saved) -> list[str]:
+        names, state = saved.shared[self.name][0], self._state_by_plain_key()
+        problems = [
+            f"{self.name}.{name} is in the checkpoint but not in the script" for name in names if name not in state
+        ]
+        for name, value in state.items():
+            key = f"{self.name}.{name}"
+            if name not in names:
+                problems.append(f"{key} is not in the checkpoint")
+            elif name not in self._extras and not torch.nn.parameter.is_lazy(value):
+                problems += filter(None, [saved.misfit(key, value)])
+        return problems
+
+    def restore(self, saved: Saved) -> None:
+        extras = self._extra_slot.saved_extras(saved, saved.shared[self.name][1])
+        state = self.target.state_dict(keep_vars=True)
+        for name, value in state.items():
+            key = f"{self.name}.{plain_key(name)}"
+            if plain_key(name) in extras:
+                state[name] = extras[plain_key(name)]
+            elif key in saved.buffers:
+                state[name] = saved.buffers[key]
+            elif saved.reader.entry(key) is not None:
+                state[name] = saved.load(key, None if torch.nn.parameter.is_lazy(value) else value)
+        try:
+            # The large tensors are in place by now. This runs the module's own hooks, and does the rest.
+            self.target.load_state_dict(state)
+        except RuntimeError as error:
+            raise MisfitError(f"`{self.name}` refused its saved state: {error}") from error
+
+    def reapply(self, saved: Saved) -> None:
+        self.capture()
+        with torch.no_grad():
+            for key, tensor in self.buffers:
+                if key in saved.buffers:
+                    tensor.copy_(saved.buffers[key])
+
+
+class _Extras(StatefulSlot):
+    """The entries of a module's state dict that are neither its parameters nor its buffers."""
+
+    def state(self) -> Any:
+        return self.target._extras
+
+    def saved_extras(self, saved: Saved, captured: Any) -> dict[str, Any]:
+        extras: dict[str, Any] = self.saved_state(Saved(saved.reader, {self.name: captured}, {}, {}, saved.loaded))
+        return extras

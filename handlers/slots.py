@@ -1,0 +1,209 @@
+"""One slot for each protected object. It splits the object's state into large and small, and puts it back."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterator, Mapping, MutableMapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from safelaunch import smallstate
+from safelaunch.errors import MisfitError
+from safelaunch.reader import Reader
+from safelaunch.tensors import dtype_name
+
+from . import generators
+from .large import Held, is_large
+from .torch_adapter import is_dtensor, local_offsets, local_part
+
+
+@dataclass(frozen=True)
+class Saved:
+    """What a checkpoint holds for this rank."""
+
+    reader: Reader
+    shared: dict[str, Any]
+    own: dict[str, Any]
+    buffers: dict[str, torch.Tensor]
+    loaded: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def misfit(self, key: str, tensor: torch.Tensor) -> str | None:
+        if (entry := self.reader.entry(key)) is not None:
+            found = entry.dtype, entry.shape
+        elif key in self.buffers:
+            found = dtype_name(self.buffers[key].dtype), tuple(self.buffers[key].shape)
+        else:
+            return f"{key} is not in the checkpoint"
+        if found == (dtype_name(tensor.dtype), tuple(tensor.shape)):
+            return None
+        return (
+            f"{key} is {found[0]} {list(found[1])} in the checkpoint "
+            f"and {dtype_name(tensor.dtype)} {list(tensor.shape)} in the script"
+        )
+
+    def load(self, key: str, into: torch.Tensor | None = None, device: str | torch.device = "cpu") -> torch.Tensor:
+        """Read a large tensor, once: in place if `into` fits, or else into new memory."""
+        if key not in self.loaded:
+            if into is not None and self.misfit(key, into) is None:
+                self.reader.read_into(key, local_part(into), local_offsets(into))
+                self.loaded[key] = into
+            else:
+                self.loaded[key] = self.reader.read(key).to(device)
+        return self.loaded[key]
+
+
+class Slot:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        # A slot assigns a new list when, and only when, the tensors are others than before.
+        self.large: list[Held] = []
+        self.buffers: list[tuple[str, torch.Tensor]] = []
+
+    def capture(self) -> Any:
+        """Bring `large` and `buffers` up to date, and return the small state that any rank could supply."""
+        return None
+
+    def capture_own(self) -> Any:
+        """The small state that no other rank can supply."""
+        return None
+
+    def caveat(self) -> str | None:
+        """Why a resume of this object would not be exact."""
+        return None
+
+    def misfits(self, saved: Saved) -> list[str]:
+        return []
+
+    def restore(self, saved: Saved) -> None:
+        self.reapply(saved)
+
+    def reapply(self, saved: Saved) -> None:
+        """Put the small state back."""
+
+
+class GeneratorSlot(Slot):
+    def __init__(self, name: str, generator: torch.Generator) -> None:
+        super().__init__(name)
+        self._generator = generator
+
+    def capture_own(self) -> bytes:
+        return generators.generator_state(self._generator)
+
+    def reapply(self, saved: Saved) -> None:
+        if (state := saved.own.get(self.name)) is not None:
+            generators.set_generator_state(self._generator, state)
+
+
+class StatefulSlot(Slot):
+    """Anything with `state_dict` and `load_state_dict`."""
+
+    def __init__(self, name: str, target: Any) -> None:
+        super().__init__(name)
+        self.target = target
+        self._keys: tuple[str, ...] = ()
+
+    def state(self) -> Any:
+        return self.target.state_dict()
+
+    def apply(self, state: Any) -> None:
+        self.target.load_state_dict(state)
+
+    def hold(self, key: str, tensor: torch.Tensor) -> Held:
+        return Held(key, tensor, "weight" if isinstance(tensor, torch.nn.Parameter) else "other")
+
+    def is_large(self, tensor: torch.Tensor) -> bool:
+        return is_large(tensor)
+
+    def capture(self) -> tuple[tuple[str, ...], bytes]:
+        state = self.state()
+        try:
+            data, tensors = smallstate.dumps(state, self.is_large)
+        except (pickle.PicklingError, TypeError, AttributeError) as error:
+            raise TypeError(f"the state of `{self.name}` cannot be pickled: {error}") from error
+        if len(tensors) != len(self.large) or any(a is not b.tensor for a, b in zip(tensors, self.large, strict=True)):
+            self._keys = self._name_tensors(state, tensors)
+            self.large = [self.hold(key, tensor) for key, tensor in zip(self._keys, tensors, strict=True)]
+        return self._keys, data
+
+    def _name_tensors(self, state: Any, tensors: list[torch.Tensor]) -> tuple[str, ...]:
+        paths: dict[int, str] = {}
+        for path, tensor in find_tensors(state, self.name):
+            paths.setdefault(id(tensor), path)
+        keys: dict[str, None] = {}
+        for number, tensor in enumerate(tensors):
+            path = paths.get(id(tensor), "")
+            keys[path if path and path not in keys else f"{self.name}.#{number}"] = None
+        return tuple(keys)
+
+    def misfits(self, saved: Saved) -> list[str]:
+        keys = saved.shared[self.name][0]
+        present = (item for item in self.large if item.key in keys and is_dtensor(item.tensor))
+        return [problem for item in present if (problem := saved.misfit(item.key, item.tensor))]
+
+    def saved_state(self, saved: Saved) -> Any:
+        keys, data = saved.shared[self.name]
+        return smallstate.loads(data, lambda number, device: self.load_large(saved, keys[number], device))
+
+    def load_large(self, saved: Saved, key: str, device: str) -> torch.Tensor:
+        # The present tensor may share its memory with another object's, as a copy of the best weights that has not
+        # been made yet. So only a DTensor, which nothing else could describe, is filled in place.
+        live = next((item.tensor for item in self.large if item.key == key and is_dtensor(item.tensor)), None)
+        return saved.load(key, live, device)
+
+    def restore(self, saved: Saved) -> None:
+        try:
+            self.reapply(saved)
+        except (KeyError, ValueError, RuntimeError) as error:
+            raise MisfitError(f"`{self.name}` refused its saved state: {type(error).__name__}: {error}") from error
+
+    def reapply(self, saved: Saved) -> None:
+        self.apply(self.saved_state(saved))
+
+
+class DictSlot(StatefulSlot):
+    """A plain dictionary. Its tensors and inner dictionaries are filled in place, so other references stay good."""
+
+    def state(self) -> Any:
+        return dict(self.target)
+
+    def apply(self, state: Any) -> None:
+        _merge(self.target, state, set())
+
+
+def _merge(target: MutableMapping[Any, Any], state: Mapping[Any, Any], filled: set[int]) -> None:
+    for key, value in state.items():
+        present = target.get(key)
+        if id(present) in filled:  # one object under two keys at the start, as from `dict.fromkeys`
+            target[key] = value
+        elif isinstance(present, MutableMapping) and isinstance(value, Mapping):
+            filled.add(id(present))
+            _merge(present, value, filled)
+        elif type(present) is list and type(value) is list:
+            filled.add(id(present))
+            items = dict(enumerate(present[: len(value)]))
+            _merge(items, dict(enumerate(value)), filled)
+            present[:] = items.values()
+        elif _same_kind(present, value):
+            filled.add(id(present))
+            with torch.no_grad():
+                target[key].copy_(value)
+        else:
+            target[key] = value
+
+
+def _same_kind(present: Any, value: Any) -> bool:
+    return (
+        isinstance(present, torch.Tensor)
+        and isinstance(value, torch.Tensor)
+        and (present.shape, present.dtype, present.layout) == (value.shape, value.dtype, value.layout)
+    )
+
+
+def find_tensors(tree: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:
+    if isinstance(tree, torch.Tensor):
+        yield path, tree
+    elif isinstance(tree, Mapping | list | tuple):
+        for key, value in tree.items() if isinstance(tree, Mapping) else enumerate(tree):
+            yield from find_tensors(value, f"{path}.{key}")

@@ -1,0 +1,158 @@
+"""Every private torch name that workers use, and every patch of torch. Nothing here imports torch by itself."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+import operator
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from .importhooks import when_imported
+
+if TYPE_CHECKING:
+    import torch
+    from torch.utils.data import DataLoader
+
+_C10D = "torch.distributed.distributed_c10d"
+_COMPILED_PREFIX = "_orig_mod."
+_COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "recv", "reduce", "scatter", "send")
+
+# The first optimizer imports `torch._dynamo`, which takes as long as torch. The others are imported in a first step.
+LAZY_IMPORTS = ("torch._dynamo", "torch.distributed.tensor", "torch.profiler._cupti_monitor")
+
+version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
+
+
+def is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> torch.Tensor:
+    local: torch.Tensor = tensor._local_tensor if is_dtensor(tensor) else tensor
+    return local
+
+
+def local_offsets(tensor: Any) -> tuple[int, ...]:
+    """Where this rank's part starts in the whole tensor."""
+    if not is_dtensor(tensor):
+        return (0,) * int(tensor.dim())
+    from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
+
+    return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
+    import torch
+
+    while True:
+        if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+            module = module.module
+        elif (original := module._modules.get("_orig_mod")) is not None:
+            module = original
+        else:
+            return module
+
+
+def plain_key(key: str) -> str:
+    """A state dict's key as it would be had no part of the module been compiled."""
+    return key.replace(_COMPILED_PREFIX, "")
+
+
+def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """The live dictionaries of a module's own parameters, buffers and children."""
+    return module._parameters, module._buffers, module._modules
+
+
+def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
+    import torch
+
+    return bool(
+        type(optimizer).state_dict is not torch.optim.Optimizer.state_dict
+        or optimizer._optimizer_state_dict_pre_hooks
+        or optimizer._optimizer_state_dict_post_hooks
+    )
+
+
+def loader_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
+    """A copy of `loader`, with no workers yet, and with attributes that `DataLoader` does not let us set."""
+    twin = copy.copy(loader)
+    vars(twin).update(attributes, _iterator=None)
+    return twin
+
+
+def failed_group() -> str | None:
+    """The name of a process group whose kernels may have been released by an abort, onto garbage."""
+    c10d = sys.modules.get(_C10D)
+    for group in list(c10d._world.pg_map) if c10d else ():
+        for device in group._device_types:
+            get_error = getattr(group._get_backend(device), "get_error", None)
+            if get_error is not None and get_error().name != "SUCCESS":
+                return str(group.group_name)
+    return None
+
+
+def waiting_in(frames: Iterable[FrameType]) -> str | None:
+    """The collective in a stack, innermost frame first, or the call that holds DDP's."""
+    for frame in frames:
+        module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if module == _C10D and (function.startswith(_COLLECTIVES) or function == "init_process_group"):
+            return function
+        if module == "torch.autograd" and function == "backward":
+            return "backward"
+        if module == "torch.nn.parallel.distributed" and function in ("_pre_forward", "__init__"):
+            return "DistributedDataParallel"
+    return None
+
+
+def on_collective_entry(callback: Callable[[], None]) -> None:
+    """Call `callback` at the start of each collective of `torch.distributed`.
+
+    The public functions stay as they are, since `torch.compile` knows them by identity. All of them ask
+    `_rank_not_in_group` first.
+    """
+
+    def patch(c10d: Any) -> None:
+        from torch.compiler import is_compiling
+
+        original = c10d._rank_not_in_group
+
+        @functools.wraps(original)
+        def rank_not_in_group(group: object) -> Any:
+            if not is_compiling() and sys._getframe(1).f_code.co_name.startswith(_COLLECTIVES):
+                callback()
+            return original(group)
+
+        c10d._rank_not_in_group = rank_not_in_group
+
+    when_imported("torch", lambda _: when_imported(_C10D, patch))
+
+
+def wrap_function(module: str, name: str, wrap: Callable[[Any], Any], exported_by: str) -> None:
+    """Replace a function in the module that defines it and in the package that exports it."""
+
+    def patch(package: Any) -> None:
+        original = getattr(package, name)
+        wrapper = functools.wraps(original)(wrap(original))
+        setattr(package, name, wrapper)
+        setattr(sys.modules[module], name, wrapper)
+
+    when_imported(exported_by, patch)
+
+
+def without_rank_prefix(excepthook: Any) -> Any:
+    """The hook that `init_process_group` wrapped."""
+    while getattr(excepthook, "__name__", "") == "_distributed_excepthook":
+        excepthook = inspect.getclosurevars(excepthook).nonlocals["old_hook"]
+    return excepthook
+
+
+def use_error_handler(create: Callable[[], object]) -> None:
+    """Make `@record` use our handler."""
+    when_imported(
+        "torch.distributed.elastic.multiprocessing.errors", lambda errors: setattr(errors, "get_error_handler", create)
+    )

@@ -1,0 +1,1 @@
+"""The agent's side: the command line, the elastic agent, recovery and reports."""

@@ -1,0 +1,176 @@
+"""One attempt, from the start of its workers to their end."""
+
+from __future__ import annotations
+
+import signal
+import socket
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from safelaunch import messages as m
+from safelaunch import processes
+from safelaunch.text import say
+
+from . import cgroup, report
+from .census import Census
+from .crew import Crew, Member
+from .failures import Symptoms, Verdict, judge
+from .job import Job
+from .saver import Outcome
+
+# How long to wait for the rank that caused a communication error to own up. An abort is seldom a peer's fault.
+ROOT_CAUSE_SECONDS = 2.0
+# How long a `torch.save` of the script's, and a failed rank's exit handlers, get once the rescue is over.
+FAREWELL_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    verdict: Verdict
+    waiting: dict[int, str]
+    failed_at: float
+
+
+class Attempt:
+    def __init__(self, job: Job, number: int, ranks: list[int], seed: int, on_resumed: Callable[[], None]) -> None:
+        self.number = number
+        self.start = job.saver.latest
+        self._job, self._seed, self._on_resumed = job, seed, on_resumed
+        self._oom_kills = cgroup.oom_kills()
+        self._census: Census | None = None
+        self._tried_final: tuple[int, int] | None = None
+        self.crew = Crew(job.loop, ranks, self._welcome, self._on_message)
+        job.spawner.on_message = self.crew.on_process
+
+    def _welcome(self, rank: int) -> m.Welcome:
+        run = self._job.run
+        lineage = self.start.lineage if self.start is not None else ()
+        resume = tuple(name and str(run.checkpoints / name) for name in lineage)
+        return m.Welcome(self._seed, str(run.error_file(self.number, rank)), resume, run.unprotectable)
+
+    def _on_message(self, message: m.Message) -> None:
+        if isinstance(message, m.Remark):
+            self._job.warn(message.text)
+        elif isinstance(message, m.Cold):
+            self._job.spawner.go_cold(message.reason)
+        elif isinstance(message, m.Protected):
+            call = self.start.manifest.call if self.start is not None else 0
+            if all(member.protected is not None and member.protected.call >= call for member in self.crew):
+                on_resumed, self._on_resumed = self._on_resumed, lambda: None
+                on_resumed()
+
+    def watch(self) -> None:
+        """Returns when all workers have succeeded, when one has failed, or when we are told to stop."""
+        crew, loop = self.crew, self._job.loop
+
+        def over() -> bool:
+            return bool(crew.failed or loop.signals or not any(member.running for member in crew))
+
+        while True:
+            loop.until(lambda: over() or any(member.finished for member in crew))
+            if over():
+                return
+            self._save_finished()
+
+    def _save_finished(self) -> None:
+        """A rank whose loop is over holds on to its state until the last step is saved, or cannot be."""
+        crew = self.crew
+        position = max((member.finished.call, member.finished.step) for member in crew if member.finished)
+        furthest = max((found.call, found.began) for member in crew if (found := member.journal.progress()))
+        if (
+            position == furthest
+            and position != self._tried_final
+            and position[1] > self._job.saver.step_of(position[0])
+        ):
+            self._tried_final = position
+            outcome = self.save("finished", Census(crew, False, self._job.saver.timeout))
+            if crew.failed:
+                return
+            say(outcome.summary or f"warning: the run's last state is not saved: {outcome.problem}")
+            crew.reopen()
+        for member in crew:
+            if member.finished is not None and (member.finished.call, member.finished.step) <= position:
+                member.finished = None
+                crew.send(member, m.Proceed())
+
+    def save(self, reason: str, census: Census | None = None) -> Outcome:
+        saver = self._job.saver
+        census = census or self._census or Census(self.crew, False, saver.timeout)
+        outcome = saver.save(self.crew, census, self.number, reason)
+        if outcome.summary is not None and saver.latest is not None:
+            self._job.run.event(
+                "checkpoint", self.number, reason, step=outcome.saved_step, folder=saver.latest.path.name
+            )
+        elif outcome.problem is not None:
+            self._job.run.event("not_saved", self.number, outcome.problem, steps_lost=outcome.steps_lost)
+        return outcome
+
+    def diagnose(self) -> Diagnosis:
+        """Tell the workers, find the root cause and show it, and ask where the other ranks are."""
+        crew, loop = self.crew, self._job.loop
+        census = self._census = Census(crew, True, self._job.saver.timeout)
+
+        def known() -> bool:
+            verdict = self._judge(census)
+            if verdict.root_cause.kind == "signal":  # an abort: only a rank in an exception handler could be behind it
+                return verdict.certain or all(member.channel is None or census.answer(member) for member in crew)
+            return verdict.certain or all(member.failed_at is not None or not member.running for member in crew)
+
+        loop.until(known, ROOT_CAUSE_SECONDS)
+        root = self._judge(census).root_cause
+        say(report.root_cause_text(root))
+        census.await_answers()
+        later = self._judge(census)
+        everyone = {failure.rank: failure for failure in (*later.others, later.root_cause, *later.victims)}
+        victims = tuple(failure for failure in later.victims if failure.rank != root.rank)
+        others = tuple(f for f in everyone.values() if f.rank != root.rank and f not in victims)
+        waiting = {
+            member.rank: status.waiting_in
+            for member in crew
+            if member.rank != root.rank and (status := census.answer(member)) and status.waiting_in
+            if member.rank not in everyone
+        }
+        failed_at = min(member.failed_at for member in crew if member.failed_at is not None)
+        return Diagnosis(Verdict(root, victims, others, later.certain), waiting, failed_at)
+
+    def _judge(self, census: Census) -> Verdict:
+        killed = any(member.exit_code == -signal.SIGKILL for member in self.crew)
+        symptoms = [self._symptoms(member, census) for member in self.crew]
+        return judge(symptoms, out_of_memory=killed and cgroup.oom_kills() > self._oom_kills)
+
+    def _symptoms(self, member: Member, census: Census) -> Symptoms:
+        if (progress := member.journal.progress()) is not None:
+            step: int | None = progress.step + 1
+        else:
+            step = self.start.manifest.step + 1 if self.start is not None else None
+        status, crash_stack = census.answer(member), "" if member.running else member.crash_stack()
+        handling = status.handling if status is not None else None
+        # The note is not withdrawn when a script carries on. It holds if the rank crashed in that collective.
+        if member.handling is not None and "distributed_c10d.py" in crash_stack:
+            handling = member.handling
+        host = socket.gethostname()
+        return Symptoms(
+            member.rank, host, step, member.failed_at, member.fault, member.exit_code, crash_stack, handling
+        )
+
+    def stop(self, forward: signal.Signals | None) -> None:
+        """End the workers. A script gets the signal `forward` first, and time to handle it, as under torchrun."""
+        crew, loop = self.crew, self._job.loop
+        failure = not loop.signals or self._census is not None
+        census = self._census
+        crew.release(quiet=failure)
+        if failure:
+            heard = [member for member in crew if member.fault or census is None or census.answer(member)]
+            loop.until(lambda: loop.hurried or all(m.idle or m.channel is None for m in heard), FAREWELL_SECONDS)
+        if forward is not None:
+            for member in crew:
+                if member.running and member.pid is not None:
+                    processes.signal_group(member.pid, forward)
+                    processes.signal_group(member.pid, signal.SIGCONT)
+            loop.until(lambda: loop.hurried or not any(m.running for m in crew), self._job.shutdown_timeout)
+        self._job.spawner.kill_workers()
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.crew.started_at

@@ -1,0 +1,61 @@
+"""The census: bring the ranks to rest, at one step if they can reach it, and ask what each holds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from safelaunch import messages as m
+
+from .coverage import Standing
+from .crew import Crew, Member
+
+# How long a rank gets to answer, and a healthy one to finish the step that another has begun, plus two steps' time.
+GRACE_SECONDS = 5.0
+
+
+class Census:
+    def __init__(self, crew: Crew, failure: bool, most_seconds: float) -> None:
+        self._crew, self._most_seconds = crew, most_seconds
+        self._number = crew.notify(failure)
+
+    def answer(self, member: Member) -> m.Status | None:
+        status = member.status
+        return status if member.channel is not None and status is not None and status.census == self._number else None
+
+    def await_answers(self) -> None:
+        self._wait(lambda member: self.answer(member) is not None, GRACE_SECONDS)
+
+    def settle(self) -> dict[int, Standing]:
+        self.await_answers()
+        progress = [found for member in self._crew if (found := member.journal.progress()) is not None]
+        call, target = max(((found.call, found.began) for found in progress), default=(0, 0))
+        for member in self._crew:
+            self._crew.send(member, m.Allow(target))
+
+        def at_rest(member: Member) -> bool:
+            if (status := self.answer(member)) is None or member.fault is not None or member.finished is not None:
+                return True
+            return status.call != call or (status.step >= target and not status.updating)
+
+        if not all(at_rest(member) for member in self._crew):
+            seconds = max((r.seconds for member in self._crew for r in member.journal.records()[-2:]), default=0.0)
+            self._wait(at_rest, GRACE_SECONDS + 2 * seconds)
+            # No rank may move on from here, or a step that is being written would change under its writer.
+            self._number = self._crew.notify(failure=False)
+            self.await_answers()
+        return {member.rank: self._standing(member, call) for member in self._crew}
+
+    def _wait(self, done: Callable[[Member], bool], seconds: float) -> None:
+        loop = self._crew.loop
+        loop.until(
+            lambda: loop.hurried or all(member.channel is None or done(member) for member in self._crew),
+            min(seconds, self._most_seconds),
+        )
+
+    def _standing(self, member: Member, call: int) -> Standing:
+        records = tuple(record for record in member.journal.records() if record.call == call)
+        if (status := self.answer(member)) is None:
+            return Standing(records, None, "did not answer" if member.channel is not None else "was gone")
+        if status.dirty is not None or status.call != call:
+            return Standing(records, None, status.dirty or "was in an earlier call of protect()")
+        return Standing(records, status.step)

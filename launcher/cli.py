@@ -1,0 +1,51 @@
+"""The `safelaunch` command."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+from safelaunch import errors
+from safelaunch.text import say
+
+
+def main() -> NoReturn:
+    status = run(sys.argv[1:])
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    # A thread may be stuck on dead storage, and unloading torch takes longer than a recovery.
+    os._exit(status)
+
+
+def run(argv: Sequence[str]) -> int:
+    try:
+        return _launch(argv)
+    except errors.FatalError as error:
+        say(f"error: {error}")
+        return error.status
+    except KeyboardInterrupt:
+        return errors.SIGNAL_BASE + signal.SIGINT
+    except Exception:
+        say(f"internal error; this is a bug in safelaunch, not in your script:\n{traceback.format_exc()}")
+        return errors.INTERNAL_FAULT
+
+
+def _launch(argv: Sequence[str]) -> int:
+    from .agent import Agent
+    from .job import Job
+    from .options import parse
+
+    job = Job(parse(argv))
+    try:
+        agent = Agent(job)
+        agent.run()
+        agent.record_end(agent.status == errors.FINISHED)
+        return agent.status
+    finally:
+        job.spawner.close()

@@ -1,0 +1,93 @@
+"""Which ranks hold which tensors, and which of those are proven copies of each other."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from safelaunch.journal import SLOTS, Record
+from safelaunch.messages import Inventory, Piece
+
+_DIGESTS_KEPT = 2  # a rank that dies may have missed the latest round
+
+
+@dataclass(frozen=True)
+class Copies:
+    """One piece of state, and the ranks that each hold all of it."""
+
+    piece: Piece
+    ranks: tuple[int, ...]
+    common: bool  # every rank that has this part of the tensor agrees on it, so it is saved under its plain key
+
+
+@dataclass(frozen=True)
+class _View:
+    pieces: dict[str, Piece]
+    samples: dict[str, bytes]
+
+
+class Evidence:
+    def __init__(self) -> None:
+        self._inventories: dict[int, list[Inventory]] = defaultdict(list)
+        self._digests: dict[tuple[int, int, str], dict[int, str]] = defaultdict(dict)
+
+    def add(self, rank: int, inventory: Inventory) -> None:
+        self._inventories[rank] = [*self._inventories[rank][-SLOTS:], inventory]
+        for key, digest in inventory.digests.items():
+            by_step = self._digests[rank, inventory.call, key]
+            by_step[inventory.step] = digest
+            if len(by_step) > _DIGESTS_KEPT:
+                del by_step[min(by_step)]
+
+    def group(self, records: Mapping[int, Sequence[Record]]) -> list[Copies]:
+        """Sort the state into sets of copies, as of each rank's last record. Every rank needs one, of the same call.
+
+        Two pieces are copies if their latest full digests of one step match, and so do their samples at the latest
+        step that both ranks recorded.
+        """
+        by_step = {rank: {record.step: record for record in found} for rank, found in records.items()}
+        views: dict[tuple[int, int], _View] = {}
+
+        def view(rank: int, step: int) -> _View:
+            if (rank, step) not in views:
+                views[rank, step] = self._view(rank, by_step[rank][step])
+            return views[rank, step]
+
+        def same(a: int, b: int, key: str) -> bool:
+            call = records[a][-1].call
+            ours, theirs = self._digests[a, call, key], self._digests[b, call, key]
+            digested, sampled = ours.keys() & theirs.keys(), by_step[a].keys() & by_step[b].keys()
+            if not digested or not sampled or ours[max(digested)] != theirs[max(digested)]:
+                return False
+            return view(a, max(sampled)).samples.get(key) == view(b, max(sampled)).samples.get(key)
+
+        sets: dict[str, list[tuple[Piece, list[int]]]] = defaultdict(list)
+        # The ranks that are furthest ahead come first, so that each set is judged against its newest member.
+        for rank in sorted(records, key=lambda rank: (-records[rank][-1].step, rank)):
+            for key, piece in view(rank, records[rank][-1].step).pieces.items():
+                home = next((ranks for like, ranks in sets[key] if like == piece and same(ranks[0], rank, key)), None)
+                if home is None:
+                    sets[key].append((piece, [rank]))
+                else:
+                    home.append(rank)
+        return [
+            Copies(piece, tuple(sorted(ranks)), _tile([piece for piece, _ in found]))
+            for found in sets.values()
+            for piece, ranks in found
+        ]
+
+    def _view(self, rank: int, record: Record) -> _View:
+        wanted = (record.call, record.inventory)
+        inventory = next(found for found in self._inventories[rank] if (found.call, found.step) == wanted)
+        samples, position = {}, 0
+        for piece in inventory.pieces:
+            samples[piece.key] = record.samples[position : position + piece.sampled]
+            position += piece.sampled
+        return _View({piece.key: piece for piece in inventory.pieces}, samples)
+
+
+def _tile(pieces: Sequence[Piece]) -> bool:
+    """Whether these are distinct parts of one tensor. Shards come from one grid, so equal corners mean overlap."""
+    corners = [piece.offsets for piece in pieces if piece.nbytes]
+    return len({(piece.dtype, piece.shape) for piece in pieces}) == 1 and len(set(corners)) == len(corners)

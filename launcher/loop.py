@@ -1,0 +1,85 @@
+"""The agent's one event loop. Every wait in the agent goes through it."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import selectors
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import TypeVar
+
+T = TypeVar("T")
+
+_LONGEST_SELECT = 3600.0
+
+
+class Loop:
+    def __init__(self, stop_signals: Iterable[signal.Signals]) -> None:
+        self.signals: list[signal.Signals] = []  # the requests to stop, in order
+        self.on_child: Callable[[], None] = lambda: None
+        self._selector = selectors.DefaultSelector()
+        self._wakeup, self._waker = socket.socketpair()
+        self._waker.setblocking(False)
+        self.watch(self._wakeup, self._woken)
+        signal.set_wakeup_fd(self._waker.fileno(), warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        for number in stop_signals:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                signal.signal(number, lambda received, _: self.signals.append(signal.Signals(received)))
+
+    def watch(self, source: socket.socket, callback: Callable[[], None]) -> None:
+        self._selector.register(source, selectors.EVENT_READ, callback)
+
+    def unwatch(self, source: socket.socket) -> None:
+        with contextlib.suppress(KeyError, ValueError):
+            self._selector.unregister(source)
+
+    def until(self, done: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Handle events until `done()` holds. False if the time ran out first."""
+        deadline = time.monotonic() + seconds
+        while not done():
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            self.poll(min(left, _LONGEST_SELECT))
+        return True
+
+    def poll(self, seconds: float = 0) -> None:
+        for key, _ in self._selector.select(seconds):
+            if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have closed it
+                key.data()
+
+    def start(self, work: Callable[[], T]) -> Future[T]:
+        """Do file work on a thread of its own, since a stalled disk cannot be interrupted."""
+        future: Future[T] = Future()
+
+        def perform() -> None:
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+            with contextlib.suppress(OSError):
+                self._waker.send(b"\0")
+
+        threading.Thread(target=perform, name="safelaunch-files", daemon=True).start()
+        return future
+
+    def call(self, work: Callable[[], T], seconds: float) -> T:
+        """`start` and wait. Raises TimeoutError, which is an OSError like the other faults of a disk."""
+        future = self.start(work)
+        if not self.until(lambda: future.done() or self.hurried, seconds) or not future.done():
+            raise TimeoutError("the storage did not answer in time")
+        return future.result()
+
+    @property
+    def hurried(self) -> bool:
+        """The user has pressed Ctrl-C again, and wants nothing more saved."""
+        return signal.SIGINT in self.signals[1:]
+
+    def _woken(self) -> None:
+        if signal.SIGCHLD in self._wakeup.recv(4096):
+            self.on_child()

@@ -1,0 +1,206 @@
+"""The command line: torchrun's flags, and ours."""
+
+from __future__ import annotations
+
+import argparse
+import os
+import re
+import shutil
+import signal
+import sys
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.machinery import PathFinder
+from importlib.util import find_spec
+from typing import Any, NoReturn
+
+from torch.distributed import run
+from torch.distributed.argparse_util import check_env, env
+from torch.distributed.launcher.api import LaunchConfig
+
+from safelaunch import __version__
+from safelaunch.errors import UsageError
+from safelaunch.messages import Program
+
+from . import torch_adapter
+
+_SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
+
+
+@dataclass(frozen=True)
+class Options:
+    program: Program
+    run_dir: str | None
+    max_restarts: int | None  # None: the default policy
+    keep_checkpoints: int
+    rescue_timeout: float
+    preload: tuple[str, ...]
+    warm_start: bool
+    signals: tuple[signal.Signals, ...]
+    torchrun: argparse.Namespace
+
+
+def duration(text: str) -> float:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)([smh]?)", text.strip())
+    if match is None or float(match[1]) <= 0:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a duration; write 90, 90s, 10m or 2h")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
+    return int(text)
+
+
+def _folder(text: str) -> str:
+    if not text.strip() or "://" in text:
+        raise argparse.ArgumentTypeError(f"{text!r} is not the path of a folder")
+    return os.path.expanduser(text)
+
+
+def _modules(text: str) -> tuple[str, ...]:
+    names = tuple(name.strip() for name in text.split(",") if name.strip())
+    for name in names:
+        if not all(part.isidentifier() for part in name.split(".")) or find_spec(name.partition(".")[0]) is None:
+            raise argparse.ArgumentTypeError(f"{name!r} is not an installed module")
+    return names
+
+
+def make_parser() -> argparse.ArgumentParser:
+    try:
+        parser = run.get_args_parser()
+        _add_our_flags(parser)
+    except ValueError as error:
+        raise UsageError(f"a PET_* variable for an on/off flag must be 0 or 1: {error}") from error
+    parser.prog = "safelaunch"
+    parser.usage = "safelaunch [flags] script [the script's arguments]"
+    parser.description = "A drop-in torchrun that shows the real error, rescues the training state and restarts warm."
+    parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"))
+
+    def error_instead_of_exit(message: str) -> NoReturn:
+        raise UsageError(message)
+
+    parser.error = error_instead_of_exit  # type: ignore[method-assign]
+    return parser
+
+
+def _add_our_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("safelaunch's own flags")
+
+    def add(name: str, text: str, **details: Any) -> None:
+        spellings = dict.fromkeys((f"--{name}", f"--{name.replace('-', '_')}"))
+        group.add_argument(*spellings, help=text, **{"action": env, **details})
+
+    add(
+        "run-dir",
+        "Where the run is stored. Naming the same folder again resumes it. Default: a new one in ./safelaunch-runs.",
+        type=_folder,
+        metavar="DIR",
+    )
+    add("keep-checkpoints", "How many checkpoints to keep. Default: 3.", type=_positive, default=3, metavar="N")
+    add(
+        "rescue-timeout",
+        "The longest wait for ranks to write their state. Default: 5m.",
+        type=duration,
+        default="5m",
+        metavar="DURATION",
+    )
+    add(
+        "preload",
+        "More installed modules, comma-separated, to import once before workers are forked.",
+        type=_modules,
+        default="",
+        metavar="MODULES",
+    )
+    add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
+    group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
+
+
+def parse(argv: Sequence[str]) -> Options:
+    arguments, rest = _split(make_parser(), argv)
+    if arguments.max_restarts is not None and arguments.max_restarts < 0:
+        raise UsageError("--max-restarts cannot be negative")
+    return Options(
+        program=_program(arguments, tuple(rest)),
+        run_dir=arguments.run_dir,
+        max_restarts=arguments.max_restarts,
+        keep_checkpoints=arguments.keep_checkpoints,
+        rescue_timeout=arguments.rescue_timeout,
+        preload=arguments.preload,
+        warm_start=not arguments.no_warm_start,
+        signals=_signals(getattr(arguments, "signals_to_handle", _STOP_SIGNALS)),
+        torchrun=arguments,
+    )
+
+
+def _split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argparse.Namespace, Sequence[str]]:
+    """Parse the shortest head that holds the script's name, so that argparse never sees the script's arguments."""
+    for length in range(len(argv) + 1):
+        try:
+            return parser.parse_args(argv[:length]), argv[length:]
+        except UsageError as error:
+            wants_script = "training_script" in str(error)
+            wants_value = length > 0 and argv[length - 1].startswith("-") and "expected one" in str(error)
+            if wants_script and length == len(argv):
+                raise UsageError("name a script to run; see safelaunch --help") from None
+            if not (wants_script or wants_value) or length == len(argv):
+                raise UsageError(f"{error}; see safelaunch --help") from None
+    raise AssertionError("the last round returns or raises")
+
+
+def _program(arguments: argparse.Namespace, rest: tuple[str, ...]) -> Program:
+    target = arguments.training_script
+    if arguments.no_python and not arguments.run_path:
+        if arguments.module:
+            raise UsageError("--no-python and --module cannot be used together")
+        if shutil.which(target) is None:
+            raise UsageError(f"{target} is not an executable program")
+        return Program("binary", target, rest)
+    if arguments.module and not arguments.run_path:
+        root = target.partition(".")[0]
+        if python() == sys.executable and not (root and (PathFinder.find_spec(root, [os.getcwd()]) or find_spec(root))):
+            raise UsageError(f"there is no module named {target}")
+        return Program("module", target, rest)
+    if not os.path.exists(target):
+        raise UsageError(f"the script {target} does not exist")
+    if not os.access(target, os.R_OK):
+        raise UsageError(f"the script {target} cannot be read")
+    return Program("run_path" if arguments.run_path else "script", target, rest)
+
+
+def _signals(text: str) -> tuple[signal.Signals, ...]:
+    names = [name.strip() for name in text.split(",") if name.strip()]
+    for name in names:
+        if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
+            raise UsageError(f"--signals-to-handle: {name} is not a signal that can stop a job")
+    return tuple(signal.Signals[name] for name in names)
+
+
+def python() -> str:
+    return os.environ.get("PYTHON_EXEC", sys.executable)
+
+
+def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
+    """torchrun's own reading of its flags, after the defaults that it fills in outside its parser."""
+    arguments = argparse.Namespace(**vars(options.torchrun))
+    arguments.max_restarts = options.max_restarts or 0
+    arguments.log_dir = arguments.log_dir or default_log_dir
+    no_endpoint = arguments.rdzv_backend == "static" and not arguments.rdzv_endpoint and arguments.master_port is None
+    if arguments.standalone or no_endpoint:
+        arguments.rdzv_backend, arguments.rdzv_endpoint, arguments.rdzv_id = "c10d", "localhost:0", str(uuid.uuid4())
+    if arguments.master_port is None:
+        arguments.master_port = 29500
+    if arguments.rdzv_backend not in (known := torch_adapter.rendezvous_backends()):
+        raise UsageError(f"--rdzv-backend: {arguments.rdzv_backend!r} is not one of {', '.join(known)}")
+    try:
+        config = torch_adapter.launch_config(arguments)
+    except (ValueError, RuntimeError, AssertionError, OSError) as error:
+        raise UsageError(f"bad flag: {error}") from error
+    if config.nproc_per_node < 1 or config.monitor_interval <= 0:
+        raise UsageError("--nproc-per-node and --monitor-interval must be above 0")
+    if config.max_nodes > 1 or (config.rdzv_backend == "static" and arguments.node_rank != 0):
+        raise UsageError("this version of safelaunch runs on one node; --nnodes must be 1, and --node-rank 0")
+    return config

@@ -1,0 +1,110 @@
+"""The run's checkpoints: which one to resume from, and which to remove."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+from safelaunch import checkpoint as ckpt
+from safelaunch.checkpoint import Folder, Manifest
+from safelaunch.errors import DamagedError, FatalError
+
+_OUR_FILES = re.compile(
+    rf"(__\d+_\d+|small){re.escape(ckpt.DATA_SUFFIX)}|{re.escape(ckpt.INDEX)}|{re.escape(ckpt.DCP_METADATA)}"
+)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+    manifest: Manifest
+
+    @property
+    def position(self) -> tuple[int, int]:
+        return self.manifest.call, self.manifest.step
+
+    @property
+    def lineage(self) -> tuple[str | None, ...]:
+        """The name of the checkpoint for each call of `protect`, up to this one's."""
+        return (*self.manifest.earlier, self.path.name)
+
+
+class Store:
+    def __init__(self, directory: Path, warn: Callable[[str], None]) -> None:
+        self.directory = directory
+        self._warn = warn
+        self._skipped: set[str] = set()
+
+    def newest(self) -> Checkpoint | None:
+        """The newest checkpoint whose every byte verifies. None only if the run has never committed one."""
+        damaged = []
+        for folder in ckpt.list_folders(self.directory):
+            if folder.never_committed():
+                self._skip(folder, "its save never finished")
+                continue
+            try:
+                return self._verified(folder)
+            except DamagedError as error:
+                self._skip(folder, str(error))
+                damaged.append(folder)
+        if damaged:
+            raise FatalError(
+                f"no checkpoint in {self.directory} is usable, and safelaunch will not start such a run from scratch; "
+                "restore one from a backup, or name another --run-dir"
+            )
+        return None
+
+    def _verified(self, folder: Folder) -> Checkpoint:
+        manifest = ckpt.verify(folder.path)
+        for name in filter(None, manifest.earlier):
+            try:
+                ckpt.verify(self.directory / name)
+            except DamagedError as error:
+                raise DamagedError(f"it builds on {name}, whose {error}") from error
+        return Checkpoint(folder.path, manifest)
+
+    def _skip(self, folder: Folder, reason: str) -> None:
+        if folder.name not in self._skipped:
+            self._skipped.add(folder.name)
+            self._warn(f"skipping the checkpoint {folder.name}: {reason}")
+
+    def prune(self, newest: Checkpoint, keep: int, in_use: Collection[str | None]) -> None:
+        """Remove what precedes our own commit `newest`, but for `keep` checkpoints in all and what they build on.
+
+        A damaged checkpoint neither counts nor goes: someone may want to look at it.
+        """
+        folders = ckpt.list_folders(self.directory)
+        needed, kept = {*in_use, *newest.lineage}, 1
+        for folder in folders[[folder.path for folder in folders].index(newest.path) + 1 :]:
+            if not folder.never_committed():
+                try:
+                    manifest = ckpt.read_manifest(folder.path)
+                except DamagedError:
+                    continue
+                if folder.name in self._skipped:
+                    continue
+                if kept < keep:
+                    kept += 1
+                    needed.update((folder.name, *manifest.earlier))
+            if folder.name not in needed:
+                remove(folder.path)
+        remove_strays(newest.path, newest.manifest.files)
+
+
+def remove(folder: Path) -> None:
+    """Take the commit back first, so that a crash halfway leaves no damaged checkpoint. Others' files stay."""
+    with contextlib.suppress(FileNotFoundError):
+        (folder / ckpt.MANIFEST).rename(folder / ckpt.UNCOMMITTED)
+    remove_strays(folder, ())
+    if [path.name for path in folder.iterdir()] in ([], [ckpt.UNCOMMITTED]):
+        (folder / ckpt.UNCOMMITTED).unlink(missing_ok=True)
+        folder.rmdir()
+
+
+def remove_strays(folder: Path, listed: Collection[str]) -> None:
+    for path in folder.iterdir():
+        if path.name not in listed and _OUR_FILES.fullmatch(path.name):
+            path.unlink(missing_ok=True)

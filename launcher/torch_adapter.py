@@ -1,0 +1,136 @@
+"""Every private torch name that the agent uses, and the differences between torch's versions."""
+
+from __future__ import annotations
+
+import abc
+import argparse
+import contextlib
+import inspect
+import logging
+import pickle
+import signal
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from torch.distributed import run
+from torch.distributed.elastic import events
+from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
+from torch.distributed.launcher.api import LaunchConfig
+
+if TYPE_CHECKING:
+    from safelaunch.checkpoint import Index
+
+
+class ElasticAgentBase(SimpleElasticAgent):
+    """torch's agent, with the hooks that we fill in under public names.
+
+    It keeps the rendezvous, the assignment of ranks, and torch's events and metrics. Its loop is replaced: that one
+    polls, and kills the survivors as soon as it sees a failure.
+    """
+
+    @abc.abstractmethod
+    def supervise(self) -> RunResult: ...
+
+    @abc.abstractmethod
+    def start_workers(self, group: WorkerGroup) -> dict[int, int]: ...
+
+    @abc.abstractmethod
+    def shut_down(self) -> None: ...
+
+    def begin_attempt(self, restarts: int, most: int) -> None:
+        self._worker_group.spec.max_restarts, self._remaining_restarts = most, most - restarts
+        self._initialize_workers(self._worker_group)
+
+    def record_end(self, succeeded: bool) -> None:
+        event = self.get_event_succeeded() if succeeded else self.get_event_failed()
+        events.record(event, self._event_handler())
+
+    def _event_handler(self) -> str:
+        return getattr(self._worker_group.spec, "event_log_handler", "null")
+
+    def _construct_event(self, state: str, source: events.EventSource, *args: Any, **kwargs: Any) -> events.Event:
+        if self._event_handler() == "null":  # each real event costs a DNS lookup
+            return events.Event(state, source)
+        return super()._construct_event(state, source, *args, **kwargs)
+
+    def _invoke_run(self, role: str = "default") -> RunResult:
+        return self.supervise()
+
+    def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
+        return self.start_workers(worker_group)
+
+    def _shutdown(self, death_sig: signal.Signals = signal.SIGTERM, *args: Any, **kwargs: Any) -> None:
+        self.shut_down()
+
+    def _stop_workers(self, worker_group: WorkerGroup, *args: Any, **kwargs: Any) -> None:
+        self.shut_down()
+
+    def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
+        return RunResult(worker_group.state)
+
+
+def worker_spec(config: LaunchConfig, **fields: Any) -> WorkerSpec:
+    shared = inspect.signature(WorkerSpec).parameters.keys() & vars(config).keys()
+    return WorkerSpec(
+        **{name: getattr(config, name) for name in shared}, local_world_size=config.nproc_per_node, **fields
+    )
+
+
+def launch_config(arguments: argparse.Namespace) -> LaunchConfig:
+    with _quiet(run.logger):
+        return run.config_from_args(arguments)[0]
+
+
+@contextlib.contextmanager
+def _quiet(logger: logging.Logger) -> Iterator[None]:
+    """torch warns in five lines that it has set OMP_NUM_THREADS, and of flags that one node has no use for."""
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)
+
+
+def rendezvous_backends() -> list[str]:
+    return sorted(rendezvous_handler_registry._registry)
+
+
+def binds_numa(config: LaunchConfig) -> bool:
+    return getattr(config, "numa_options", None) is not None
+
+
+def with_numa_binding(command: tuple[str, ...], local_rank: int, config: LaunchConfig) -> tuple[str, ...]:
+    if not binds_numa(config):
+        return command
+    from torch.numa import binding
+
+    return binding._maybe_wrap_command_args_with_numa_binding(
+        command, gpu_index=local_rank, numa_options=config.numa_options
+    )
+
+
+def load_dcp() -> None:
+    """Import now what `dcp_metadata` needs, so that no rescue waits for it."""
+    import torch.distributed.checkpoint.filesystem  # noqa: F401
+
+
+def dcp_metadata(index: Index) -> bytes:
+    """The `.metadata` file, which lets `torch.distributed.checkpoint` read our checkpoints."""
+    import torch
+    from torch.distributed.checkpoint import filesystem
+    from torch.distributed.checkpoint import metadata as dcp
+
+    tensors: dict[str, Any] = {}
+    storage = {}
+    for key, entry in index.tensors.items():
+        boxes = [dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)) for chunk in entry.chunks]
+        properties = dcp.TensorProperties(dtype=getattr(torch, entry.dtype))
+        tensors[key] = dcp.TensorStorageMetadata(properties, torch.Size(entry.shape), boxes)
+        for chunk in entry.chunks:
+            length = chunk.data + chunk.nbytes - chunk.start
+            storage[dcp.MetadataIndex(key, chunk.offsets)] = filesystem._StorageInfo(chunk.file, chunk.start, length)
+    metadata = dcp.Metadata(tensors, {key: tuple(key.split(".", 1)) for key in tensors}, storage)
+    metadata.version = "1.0.0"
+    return pickle.dumps(metadata)

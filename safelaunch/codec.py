@@ -1,0 +1,45 @@
+"""Frozen dataclasses to and from JSON. Unknown fields are ignored, so a format can gain some."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import json
+import types
+import typing
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+
+def dumps(value: object, indent: int | None = None) -> str:
+    return json.dumps(value, default=vars, indent=indent)
+
+
+def decode(kind: type[T], data: object) -> T:
+    """Build `kind` from parsed JSON, or raise ValueError."""
+    try:
+        value: T = _converter(typing.cast(Any, kind))(data)
+    except (TypeError, AttributeError) as error:
+        raise ValueError(f"not a valid {kind.__name__}: {error}") from error
+    return value
+
+
+@functools.cache
+def _converter(kind: Any) -> Callable[[Any], Any]:
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if dataclasses.is_dataclass(kind):
+        build: Any = kind
+        fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}
+        return lambda data: build(**{name: fields[name](value) for name, value in data.items() if name in fields})
+    if origin is tuple:
+        item = _converter(arguments[0])
+        return lambda data: tuple(map(item, data))
+    if origin is dict:
+        key, item = arguments[0], _converter(arguments[1])
+        return lambda data: {key(name): item(value) for name, value in data.items()}
+    if origin in (types.UnionType, typing.Union):
+        item = _converter(arguments[0])  # only `X | None` is used
+        return lambda data: None if data is None else item(data)
+    return lambda data: data

@@ -1,0 +1,16 @@
+"""The command that starts one of our modules in a new interpreter."""
+
+from __future__ import annotations
+
+from .messages import Program
+
+# `-m` would put the working directory on the path, where a checkout or a user's file can shadow us.
+_START = (
+    "import sys; getattr(sys.flags, 'safe_path', 0) or sys.path.pop(0); "
+    "__import__('safelaunch.handlers.{module}', fromlist=['main']).main()"
+)
+
+
+def python_command(python: str, module: str, first: str, program: Program) -> tuple[str, ...]:
+    """The user's command line comes last, so that `ps` shows it."""
+    return (python, "-u", "-c", _START.format(module=module), first, program.target, *program.arguments)

@@ -1,0 +1,18 @@
+"""A child's traceback file, in the format of torch elastic's `ErrorHandler`."""
+
+from __future__ import annotations
+
+import json
+import time
+from pathlib import Path
+
+from .files import replace_text
+from .messages import Fault
+
+FORMAT_VERSION = 1
+
+
+def write_error_file(path: Path, fault: Fault) -> None:
+    extra = {"py_callstack": fault.traceback, "timestamp": str(int(time.time()))}
+    message = {"message": fault.message, "errorCode": fault.exit_code, "extraInfo": extra}
+    replace_text(path, json.dumps({"format_version": FORMAT_VERSION, "message": message}))

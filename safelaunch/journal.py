@@ -1,0 +1,104 @@
+"""A rank's last few commits of small state, in memory that the agent owns, so that they outlive a SIGKILL."""
+
+from __future__ import annotations
+
+import json
+import os
+import struct
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import xxhash
+
+# Ranks can be a step apart, and a kill can tear the slot that is being written.
+SLOTS = 4
+
+_RECORD = struct.Struct("<3qd6q")
+_SEAL = struct.Struct("<2Q")
+_PROGRESS = struct.Struct("<4q")
+
+
+class Record(NamedTuple):
+    """One commit. Checkpoints store it as packed here, so the layout is part of their format."""
+
+    call: int
+    step: int
+    inventory: int  # the step of the `Inventory` that describes `samples`
+    seconds: float  # since the commit before
+    caveats: bytes  # lines of text: why a resume from here would not be exact
+    own: bytes  # pickle: the state that only this rank can supply, its generators above all
+    shared: bytes  # pickle: the state that another rank could supply
+    table: bytes  # JSON: key, dtype, shape and size in bytes of each tensor in `buffers`
+    buffers: bytes  # the modules' small buffers, end to end
+    samples: bytes  # a few bytes of each large tensor
+
+    def pack(self) -> bytes:
+        parts = self[4:]
+        return b"".join((_RECORD.pack(*self[:4], *map(len, parts)), *parts))
+
+    def small_tensors(self) -> Iterator[tuple[str, str, tuple[int, ...], bytes]]:
+        """Key, dtype, shape and bytes of each small buffer."""
+        position = 0
+        for key, dtype, shape, nbytes in json.loads(self.table):
+            yield key, dtype, tuple(shape), self.buffers[position : position + nbytes]
+            position += nbytes
+
+    @classmethod
+    def unpack(cls, data: bytes) -> Record:
+        fields = _RECORD.unpack_from(data)
+        parts, position = [], _RECORD.size
+        for length in fields[4:]:
+            parts.append(data[position : position + length])
+            position += length
+        return cls(*fields[:4], *parts)
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What a rank did after its last commit."""
+
+    call: int = 0
+    step: int = 0  # finished
+    began: int = 0  # the step whose update it last entered
+    broken_off: int = 0  # one bit per protected loader that the script has left with `break` since `step`
+
+
+class Journal:
+    def __init__(self, descriptors: Sequence[int]) -> None:
+        self.descriptors = list(descriptors)
+        self._progress, *self._slots = descriptors
+        self._appended = 0
+
+    @classmethod
+    def create(cls) -> Journal:
+        return cls([os.memfd_create("safelaunch-journal") for _ in range(SLOTS + 1)])
+
+    def append(self, record: Record) -> None:
+        data = record.pack()
+        seal = _SEAL.pack(len(data), xxhash.xxh3_64_intdigest(data))
+        os.pwritev(self._slots[self._appended % SLOTS], (seal, data), 0)
+        self._appended += 1
+
+    def mark(self, call: int, step: int, began: int, broken_off: int = 0) -> None:
+        os.pwrite(self._progress, _PROGRESS.pack(call, step, began, broken_off), 0)
+
+    def progress(self) -> Progress | None:
+        """None if the rank never protected anything."""
+        data = os.pread(self._progress, _PROGRESS.size, 0)
+        return Progress(*_PROGRESS.unpack(data)) if data else None
+
+    def records(self) -> list[Record]:
+        """The whole records, oldest first."""
+        found = []
+        for slot in self._slots:
+            if seal := os.pread(slot, _SEAL.size, 0):
+                length, checksum = _SEAL.unpack(seal)
+                data = os.pread(slot, length, _SEAL.size)
+                if xxhash.xxh3_64_intdigest(data) == checksum:
+                    found.append(Record.unpack(data))
+        return sorted(found, key=lambda record: (record.call, record.step))
+
+    def close(self) -> None:
+        while self.descriptors:
+            os.close(self.descriptors.pop())

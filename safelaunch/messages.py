@@ -1,0 +1,250 @@
+"""Every message between the agent, its template and its workers."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+AGENT_VARIABLE = "SAFELAUNCH_AGENT"
+RUN_DIR_VARIABLE = "SAFELAUNCH_RUN_DIR"
+
+FailureKind = Literal["exception", "signal", "exit", "hang", "node_lost"]
+
+
+class Message:
+    """Base of all that travels on a channel, under the name of its class."""
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The box of one large tensor that a rank holds. For a plain tensor the box is all of it."""
+
+    key: str
+    dtype: str
+    shape: tuple[int, ...]
+    offsets: tuple[int, ...]
+    sizes: tuple[int, ...]
+    nbytes: int
+    sampled: int  # how many of its bytes each commit samples
+    aliases: tuple[str, ...] = ()  # other keys of the same tensor, as with tied weights
+
+
+@dataclass(frozen=True)
+class Stored:
+    """Where in a file a piece was written."""
+
+    key: str
+    strides: tuple[int, ...]
+    start: int  # of the header
+    data: int  # of the raw bytes
+
+
+@dataclass(frozen=True)
+class Fault:
+    """What a worker can say of its own failure."""
+
+    kind: FailureKind
+    message: str
+    traceback: str
+    exit_code: int = 1
+    from_peer: bool = False  # a communication error: what a rank gets when another one goes away
+
+
+# Worker to agent.
+
+
+@dataclass(frozen=True)
+class Hello(Message):
+    rank: int
+
+
+@dataclass(frozen=True)
+class Protected(Message):
+    """The script's `call`th `protect` returned, at `step`."""
+
+    call: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Inventory(Message):
+    """The large state from `step` on, and full digests of those pieces that were read at that step."""
+
+    call: int
+    step: int
+    pieces: tuple[Piece, ...]
+    digests: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Failed(Message):
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Handling(Message):
+    """The rank entered a collective while handling this exception. None: it has since carried on."""
+
+    fault: Fault | None
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    """The job is misconfigured in a way that only a worker can see."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Remark(Message):
+    """Something that the user should read once, however many ranks say it."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Status(Message):
+    """A rank's answer to census number `census`. It is sent again whenever it changes."""
+
+    census: int
+    call: int
+    step: int
+    dirty: str | None  # why this rank's large state is not that of `step`
+    updating: bool  # inside the gate, so it may yet commit
+    waiting_in: str | None = None
+    handling: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Written(Message):
+    file: str
+    size: int
+    checksum: str
+    stored: tuple[Stored, ...]
+
+
+@dataclass(frozen=True)
+class WriteFailed(Message):
+    file: str
+    reason: str
+    not_finite: bool = False
+
+
+@dataclass(frozen=True)
+class Finished(Message):
+    """The rank's training loop is over. It keeps its state until `Proceed`."""
+
+    call: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Idle(Message):
+    """The answer to `Release`: killing this worker now cuts nothing short."""
+
+
+# Agent to worker.
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    """Comes with the descriptors of the crash file and the journal."""
+
+    seed: int
+    error_file: str
+    resume: tuple[str | None, ...]  # the checkpoint for each call of `protect`, in order
+    unprotectable: str | None = None  # why `protect` must refuse
+
+
+@dataclass(frozen=True)
+class Notice(Message):
+    """Close the gate, and answer with a `Status`."""
+
+    census: int
+    failure: bool
+
+
+@dataclass(frozen=True)
+class Allow(Message):
+    """Let updates through, up to and including `step`."""
+
+    step: int
+
+
+@dataclass(frozen=True)
+class Write(Message):
+    directory: str
+    file: str
+    step: int
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Reopen(Message):
+    """The save is over and training goes on."""
+
+
+@dataclass(frozen=True)
+class Proceed(Message):
+    """The answer to `Finished`."""
+
+
+@dataclass(frozen=True)
+class Release(Message):
+    """The attempt is over. With `quiet`, the agent has shown the error and the worker must add nothing."""
+
+    quiet: bool
+
+
+# Between the agent and the template.
+
+
+@dataclass(frozen=True)
+class Program:
+    """What the user asked to run."""
+
+    mode: Literal["script", "module", "run_path", "binary"]
+    target: str
+    arguments: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Prepare(Message):
+    program: Program
+    warm: bool
+    preload: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Ready(Message):
+    """The template has done its imports."""
+
+
+@dataclass(frozen=True)
+class Spawn(Message):
+    rank: int
+    program: Program
+    cold_command: tuple[str, ...]
+    environment: dict[str, str]
+    stdout: str
+    stderr: str
+    hash_seed: str | None
+
+
+@dataclass(frozen=True)
+class Spawned(Message):
+    rank: int
+    pid: int
+
+
+@dataclass(frozen=True)
+class Cold(Message):
+    """From the template or a worker: workers cannot be forked, for this reason."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
+class Exited(Message):
+    pid: int
+    code: int  # negative for a signal, as in subprocess

@@ -1,0 +1,164 @@
+"""Runs real launchers on the scripts in `scripts/`, and reads back what they left."""
+
+import contextlib
+import json
+import os
+import secrets
+import select
+import signal
+import subprocess
+import sys
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = Path(__file__).parent / "scripts"
+BIN = Path(sys.executable).parent
+DEADLINE = 240  # only a hang comes near it
+MARK = "TEST_JOB_MARK"
+
+
+def fault(kind, rank, step=None, where="last_batch", attempt=0):
+    """None as the rank, the step or the attempt means every one."""
+    return {"kind": kind, "rank": rank, "step": step, "where": where, "attempt": attempt}
+
+
+def in_turn(*faults):
+    """One fault for each attempt."""
+    return [{**planted, "attempt": attempt} for attempt, planted in enumerate(faults)]
+
+
+def marked_processes(mark):
+    found = []
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if f"{MARK}={mark}".encode() in (entry / "environ").read_bytes().split(b"\0"):
+                found.append(int(entry.name))
+    return found
+
+
+def await_exit(pids, seconds=30):
+    deadline = time.monotonic() + seconds
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as handle:
+            select.select([handle], [], [], max(0, deadline - time.monotonic()))
+
+
+@dataclass
+class Result:
+    status: int
+    stdout: str
+    stderr: str
+    directory: Path
+
+    def __repr__(self):
+        return f"status {self.status}\n--- stdout\n{self.stdout}--- stderr\n{self.stderr}"
+
+    def succeeded(self):
+        assert self.status == 0, repr(self)
+        return self
+
+    @property
+    def run_dir(self):
+        return self.directory / "run"
+
+    def report(self, attempt=0):
+        return json.loads((self.run_dir / f"failures/attempt-{attempt}/report.json").read_text())
+
+    def checkpoints(self):
+        """Oldest first."""
+        found = self.run_dir.glob("checkpoints/*/manifest.json")
+        return sorted((path.parent for path in found), key=lambda path: (manifest(path)["attempt"], path.name))
+
+    def notes(self, key, rank=0):
+        path = self.directory / f"rank-{rank}.jsonl"
+        lines = map(json.loads, path.read_text().splitlines()) if path.exists() else ()
+        return [line[key] for line in lines if key in line]
+
+    def finals(self):
+        return [self.notes("final", rank)[-1] for rank in range(len(list(self.directory.glob("rank-*.jsonl"))))]
+
+
+def manifest(folder):
+    return json.loads((folder / "manifest.json").read_text())
+
+
+class Job:
+    """A launcher that is running. Leaving the block ends whatever is left of it."""
+
+    def __init__(self, directory, arguments, launcher="safelaunch", env=None, stdin=subprocess.DEVNULL, prefix=()):
+        self.directory = Path(directory)
+        self.directory.mkdir(parents=True, exist_ok=True)
+        self.mark = secrets.token_hex(8)
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PET_", "OMP_"))}
+        self._stderr = open(self.directory / f"stderr-{self.mark}", "w+", errors="replace")  # noqa: SIM115
+        self._seen = b""
+        self.process = subprocess.Popen(
+            [*prefix, str(BIN / launcher), *map(str, arguments)],
+            cwd=self.directory,
+            env={**inherited, "GLOO_SOCKET_IFNAME": "lo", MARK: self.mark, **(env or {})},
+            stdin=stdin,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            bufsize=0,
+        )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for pid in self.processes():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        self.process.wait()
+        self.process.stdout.close()
+        self._stderr.close()
+
+    def processes(self):
+        return marked_processes(self.mark)
+
+    def stderr(self):
+        return Path(self._stderr.name).read_text(errors="replace")
+
+    def await_output(self, text, times=1):
+        while self._seen.count(text.encode()) < times:
+            assert select.select([self.process.stdout], [], [], DEADLINE)[0], f"no {text!r}:\n{self.stderr()}"
+            data = self.process.stdout.read(65536)
+            assert data, f"the job ended before it printed {text!r}:\n{self.stderr()}"
+            self._seen += data
+        return self._seen.decode()
+
+    def wait(self):
+        try:
+            rest = self.process.communicate(timeout=DEADLINE)[0]
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"the job hangs:\n{self.stderr()}") from None
+        return Result(self.process.returncode, (self._seen + rest).decode(), self.stderr(), self.directory)
+
+
+def launch(directory, *arguments, launcher="safelaunch", **options):
+    with Job(directory, arguments, launcher, **options) as job:
+        result = job.wait()
+        if launcher == "safelaunch":
+            assert not job.processes(), f"processes outlived the agent\n{result!r}"
+        return result
+
+
+def training_arguments(directory, script, ranks=2, flags=(), launcher="safelaunch", **config):
+    ours = ["--run-dir", "run"] if launcher == "safelaunch" else []
+    config = json.dumps({"out": str(directory), **config})
+    return [f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *ours, *flags, SCRIPTS / script, config]
+
+
+def train(directory, script="epochs.py", ranks=2, flags=(), launcher="safelaunch", env=None, **config):
+    arguments = training_arguments(directory, script, ranks, flags, launcher, **config)
+    return launch(directory, *arguments, launcher=launcher, env=env)
+
+
+def write_script(directory, text, name="script.py"):
+    path = Path(directory) / name
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(textwrap.dedent(text).lstrip("\n"))
+    return path

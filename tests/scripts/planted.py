@@ -1,0 +1,81 @@
+"""Plants faults in the test scripts, and records what they did. The configuration is JSON in the first argument."""
+
+import ctypes
+import hashlib
+import json
+import os
+import signal
+import sys
+
+CONFIG = json.loads(sys.argv[1]) if len(sys.argv) > 1 and sys.argv[1].startswith("{") else {}
+RANK = int(os.environ.get("RANK", 0))
+ATTEMPT = int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def note(**fields):
+    with open(os.path.join(CONFIG["out"], f"rank-{RANK}.jsonl"), "a") as file:
+        file.write(json.dumps({"attempt": ATTEMPT, **fields}) + "\n")
+
+
+def due(where, step=None):
+    """The kind of the fault that is planted here, if any."""
+    for fault in CONFIG.get("faults", []):
+        here = fault["where"] == where and fault["step"] in (step, None)
+        if here and fault["attempt"] in (ATTEMPT, None) and fault["rank"] in (RANK, None):
+            return fault["kind"]
+    return None
+
+
+def point(where, step=None):
+    kind = due(where, step)
+    if kind == "exception":
+        raise ValueError(f"planted at {where}")
+    if kind == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    elif kind == "segfault":
+        ctypes.string_at(0)
+    elif kind == "exit":
+        sys.exit(3)
+    elif kind == "hang":
+        print(f"hanging {os.getpid()}", flush=True)
+        signal.pause()
+    elif kind == "announce":
+        print(f"reached {where}", flush=True)
+
+
+def digest(value):
+    """Equal only for states that are equal bit for bit."""
+    if hasattr(value, "state_dict"):
+        return digest(value.state_dict())
+    if hasattr(value, "full_tensor"):
+        return digest(value.full_tensor())
+    if isinstance(value, dict):
+        value = [(str(key), digest(item)) for key, item in sorted(value.items(), key=lambda pair: str(pair[0]))]
+    elif isinstance(value, list | tuple):
+        value = [digest(item) for item in value]
+    elif hasattr(value, "tolist"):
+        value = (str(value.dtype), value.tolist())
+    return hashlib.sha256(repr(value).encode()).hexdigest()[:16]
+
+
+def break_writes():
+    """Plant the faults of the rescue and the restore, at the system calls that they make."""
+    write, preadv = os.write, os.preadv
+
+    def planted_write(descriptor, data):
+        if ".distcp" in os.readlink(f"/proc/self/fd/{descriptor}"):
+            if due("write") == "full":
+                raise OSError(28, os.strerror(28))
+            if due("write") == "stall":
+                os.read(os.pipe()[0], 1)
+            point("write")
+        return write(descriptor, data)
+
+    reads = iter(range(1 << 30))
+
+    def planted_read(*arguments):
+        if next(reads) == 4:  # some tensors are in place and others are not
+            point("restore")
+        return preadv(*arguments)
+
+    os.write, os.preadv = planted_write, planted_read

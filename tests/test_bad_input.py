@@ -1,0 +1,64 @@
+"""Each mistake gets one clear message and status 2, and changes nothing."""
+
+import os
+
+import pytest
+from harness import Job, launch, write_script
+
+from safelaunch.launcher import cli
+
+
+@pytest.mark.parametrize(
+    ("arguments", "said"),
+    [
+        ("", "name a script to run"),
+        ("missing.py", "the script missing.py does not exist"),
+        ("-m missing", "there is no module named missing"),
+        ("--no-python missing", "missing is not an executable program"),
+        ("--no-python -m ok.py", "cannot be used together"),
+        ("--bogus ok.py", "unrecognized arguments: --bogus"),
+        ("--max-restarts", "expected one argument"),
+        ("--max-restarts=few ok.py", "invalid int value: 'few'"),
+        ("--max-restarts=-1 ok.py", "cannot be negative"),
+        ("--nproc-per-node=many ok.py", "Unsupported nproc_per_node value: many"),
+        ("--nproc-per-node=0 ok.py", "must be above 0"),
+        ("--tee=9 ok.py", "9 does not match"),
+        ("--rescue-timeout=soon ok.py", "'soon' is not a duration"),
+        ("--keep-checkpoints=0 ok.py", "'0' is not a whole number of 1 or more"),
+        ("--preload=missing ok.py", "'missing' is not an installed module"),
+        ("--signals-to-handle=SIGNOPE ok.py", "SIGNOPE is not a signal"),
+        ("--rdzv-backend=zookeeper ok.py", "'zookeeper' is not one of"),
+        ("--nnodes=2 ok.py", "runs on one node"),
+        ("--run-dir=s3://bucket/run ok.py", "is not the path of a folder"),
+        ("--run-dir=ok.py/run ok.py", "the run directory ok.py/run cannot be written"),
+    ],
+)
+def test_bad_usage(tmp_path, monkeypatch, capsys, arguments, said):
+    monkeypatch.chdir(tmp_path)
+    write_script(tmp_path, "", "ok.py")
+    assert cli.run(arguments.split()) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith("safelaunch: error: ") and said in line
+    assert os.listdir(tmp_path) == ["ok.py"]
+
+
+def test_a_run_directory_that_a_live_job_holds(tmp_path):
+    script = write_script(tmp_path, "import signal; print('up'); signal.pause()")
+    with Job(tmp_path, ["--run-dir=run", script]) as holder:
+        holder.await_output("up")
+        second = launch(tmp_path, "--run-dir=run", script)
+        assert second.status == 2
+        assert f"is in use by another job (process {holder.process.pid} on " in second.stderr
+        holder.process.kill()
+        holder.wait()
+    launch(tmp_path, "--run-dir=run", write_script(tmp_path, "")).succeeded()
+
+
+def test_only_a_protected_script_needs_a_writable_working_directory(tmp_path):
+    (tmp_path / "safelaunch-runs").write_text("in the way")
+    env = {"TMPDIR": str(tmp_path)}
+    plain = launch(tmp_path, write_script(tmp_path, "print('ran')"), env=env).succeeded()
+    assert plain.stdout == "ran\n" and "warning: ./safelaunch-runs cannot be written" in plain.stderr
+    protected = launch(tmp_path, write_script(tmp_path, "from safelaunch.handlers import protect; protect()"), env=env)
+    assert protected.status == 2 and "name a folder with --run-dir" in protected.stderr
+    assert (tmp_path / "safelaunch-runs").read_text() == "in the way"

@@ -1,0 +1,99 @@
+"""However the agent ends, it leaves no process behind. And when it gives up."""
+
+import os
+import signal
+from pathlib import Path
+
+import pytest
+from harness import Job, await_exit, fault, in_turn, manifest, train, training_arguments, write_script
+
+BROOD = """
+    import os, signal, subprocess, sys
+    from torch.utils.data import DataLoader
+    batches = iter(DataLoader(range(100), num_workers=2))
+    next(batches)
+    subprocess.run(["sh", "-c", "sleep 1000 &"], start_new_session=True)  # a daemon: no parent, no shared session
+    os.write(1, b"up\\n")
+    if os.environ["RANK"] == "0" and sys.stdin.readline():
+        os.kill(os.getpid(), signal.SIGKILL)
+    signal.pause()
+"""
+
+
+def template_of(job):
+    (pid,) = [p for p in job.processes() if f"PPid:\t{job.process.pid}\n" in Path(f"/proc/{p}/status").read_text()]
+    return pid
+
+
+@pytest.mark.parametrize("end", ["SIGKILL", "SIGTERM", "SIGINT", "failure", "template, then SIGTERM"])
+def test_nothing_outlives_the_agent(tmp_path, end):
+    reader, writer = os.pipe()
+    with Job(tmp_path, ["--nproc-per-node=2", write_script(tmp_path, BROOD)], stdin=reader) as job:
+        job.await_output("up", times=2)
+        assert len(job.processes()) == 10  # agent, template, and for each rank a worker, two loaders and a daemon
+        if end.startswith("template"):
+            os.kill(template_of(job), signal.SIGKILL)
+        if end == "failure":
+            os.write(writer, b"fail\n")
+        else:
+            job.process.send_signal(number := signal.Signals[end.split()[-1]])
+        job.process.wait(60)
+        if end == "SIGKILL":
+            await_exit(job.processes())
+        assert job.processes() == []
+        assert job.wait().status == (1 if end == "failure" else -9 if end == "SIGKILL" else 128 + number)
+    os.close(reader)
+    os.close(writer)
+
+
+def test_training_survives_the_loss_of_the_template(tmp_path, undisturbed):
+    with Job(tmp_path, training_arguments(tmp_path, "epochs.py", faults=[fault("hang", 1, 6)])) as job:
+        worker = int(job.await_output("\n").split()[1])
+        os.kill(template := template_of(job), signal.SIGKILL)
+        await_exit([template])
+        os.kill(worker, signal.SIGKILL)
+        result = job.wait().succeeded()
+    assert result.finals() == undisturbed()
+    assert result.report()["recovery"]["resume_step"] == 5
+
+
+def test_a_signal_saves_before_it_stops_the_job(tmp_path, undisturbed):
+    with Job(tmp_path, training_arguments(tmp_path, "epochs.py", faults=[fault("hang", 1, 6)])) as job:
+        job.await_output("hanging")
+        job.process.terminate()
+        stopped = job.wait()
+    assert stopped.status == 143
+    assert [(manifest(folder)["step"], manifest(folder)["reason"]) for folder in stopped.checkpoints()] == [
+        (5, "signal")
+    ]
+    assert train(tmp_path).succeeded().finals() == undisturbed()
+
+
+def test_a_script_gets_the_signal_and_nohup_is_respected(tmp_path):
+    script = """
+        import signal, sys
+        signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("handled")))
+        print("up")
+        signal.pause()
+    """
+    arguments = ["--signals-to-handle=SIGHUP,SIGUSR1", write_script(tmp_path, script)]
+    with Job(tmp_path, arguments, prefix=["nohup"]) as job:
+        job.await_output("up")
+        job.process.send_signal(signal.SIGHUP)
+        job.process.send_signal(signal.SIGUSR1)
+        result = job.wait()
+    assert (result.status, result.stdout) == (128 + signal.SIGUSR1, "up\nhandled\n")
+
+
+def test_the_third_identical_failure_ends_the_job(tmp_path):
+    result = train(tmp_path, flags=["--max-restarts=50"], faults=[fault("exception", 1, 4, attempt=None)])
+    assert result.status == 1
+    assert [result.report(attempt)["restarted"] for attempt in range(3)] == [True, True, False]
+    assert "giving up: this is the third time that step 4 has failed in the same way" in result.stderr
+
+
+def test_the_default_budget_is_three_and_attempts_count_on_across_launches(tmp_path):
+    result = train(tmp_path, faults=in_turn(*(fault("exception", 0, step) for step in (2, 3, 4, 5))))
+    assert result.status == 1 and "giving up: all 3 restarts are spent" in result.stderr
+    again = train(tmp_path, faults=[fault("kill", 1, 9)]).succeeded()
+    assert [again.report(attempt)["root_cause"]["step"] for attempt in range(5)] == [2, 3, 4, 5, 9]

@@ -1,0 +1,167 @@
+"""`ResumableLoader` against a plain `DataLoader`, stopped and restored at every batch."""
+
+import pickle
+
+import pytest
+import torch
+from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler
+
+from safelaunch.handlers import ResumableLoader, generators, link, protect
+from safelaunch.handlers.loader import LoaderSlot
+from safelaunch.handlers.slots import Saved
+
+SIZE, EPOCHS = 12, 3
+
+
+class Numbers(Dataset):
+    def __init__(self):
+        self.loads = torch.zeros(SIZE, dtype=torch.int64).share_memory_()
+
+    def __len__(self):
+        return SIZE
+
+    def __getitem__(self, index):
+        self.loads[index] += 1
+        return index
+
+
+def seeded():
+    return torch.Generator().manual_seed(5)
+
+
+LOADERS = {
+    "sequential": lambda data: DataLoader(data, 5),
+    "shuffled": lambda data: DataLoader(data, 4, shuffle=True),
+    "own generator": lambda data: DataLoader(data, 4, shuffle=True, generator=seeded()),
+    "with replacement": lambda data: DataLoader(data, 4, sampler=RandomSampler(data, True, generator=seeded())),
+    "distributed": lambda data: DataLoader(data, 2, sampler=DistributedSampler(data, 2, 1)),
+    "batch sampler": lambda data: DataLoader(data, batch_sampler=BatchSampler(DistributedSampler(data, 2, 0), 2, True)),
+    "unbatched": lambda data: DataLoader(data, None, sampler=RandomSampler(data, num_samples=3)),
+    "workers": lambda data: DataLoader(data, 4, shuffle=True, num_workers=1),
+    "persistent": lambda data: DataLoader(data, 4, shuffle=True, num_workers=2, persistent_workers=True),
+}
+
+
+@pytest.fixture
+def remarks(monkeypatch):
+    monkeypatch.setattr(link, "_remarks", set())
+    return link._remarks
+
+
+class Run:
+    """A loader and its slot, with the record of each commit, as a guard would keep them."""
+
+    def __init__(self, plain, record=None):
+        self.loader = ResumableLoader(plain)
+        self.slot, self.records = LoaderSlot("loader", self.loader), []
+        if record is not None:
+            shared, own, random_state = pickle.loads(record)
+            self.slot.restore(Saved(None, {"loader": shared}, {"loader": own}, {}))
+            self.slot.connect(lambda: generators.set_state(random_state), lambda: None)
+            generators.set_state(random_state)
+
+    def commit(self):
+        self.slot.commit()
+        self.records.append(pickle.dumps((self.slot.capture(), self.slot.capture_own(), generators.global_state())))
+
+    def train(self, peek=False):
+        seen = []
+        if peek:
+            assert next(iter(self.loader)) is not None
+        for epoch in range(self.loader.epoch, EPOCHS):
+            for batch in self.loader:
+                seen.append((epoch, self.loader.index, torch.as_tensor(batch).tolist(), torch.rand(1).item()))
+                self.commit()
+        return seen
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_it_yields_what_the_plain_loader_does_and_resumes_from_every_batch(name, remarks):
+    torch.manual_seed(0)
+    plain, expected = LOADERS[name](Numbers()), []
+    for epoch in range(EPOCHS):
+        for sampler in (plain.sampler, getattr(plain.batch_sampler, "sampler", None)):
+            if hasattr(sampler, "set_epoch"):
+                sampler.set_epoch(epoch)
+        expected += [(epoch, i, torch.as_tensor(batch).tolist(), torch.rand(1).item()) for i, batch in enumerate(plain)]
+
+    torch.manual_seed(0)
+    whole = Run(LOADERS[name](Numbers()))
+    assert whole.train() == expected
+    for done, record in enumerate(whole.records, 1):
+        data = Numbers()
+        assert Run(LOADERS[name](data), record).train() == expected[done:]
+        assert data.loads.sum() == sum(torch.as_tensor(batch).numel() for _, _, batch, _ in expected[done:])
+    assert not remarks
+
+
+@pytest.mark.parametrize("name", ["shuffled", "persistent"])
+def test_a_peek_consumes_nothing_even_when_the_epoch_has_no_batch_left(name):
+    whole = Run(LOADERS[name](Numbers()))
+    expected = whole.train(peek=True)
+    assert sorted(index for _, _, batch, _ in expected[:3] for index in batch) == list(range(SIZE))
+    for done in (1, 3, 4):
+        assert Run(LOADERS[name](Numbers()), whole.records[done - 1]).train(peek=True) == expected[done:]
+
+
+@pytest.mark.parametrize("name", ["sequential", "persistent"])
+def test_a_peek_inside_the_loop_leaves_the_loop_alone(name):
+    run, seen = Run(LOADERS[name](Numbers())), []
+    for batch in run.loader:
+        if seen:
+            next(iter(run.loader))
+        seen += batch.tolist()
+        run.commit()
+        assert (run.loader.epoch, run.loader.index) == (0, len(run.records) - 1)
+    assert sorted(seen) == list(range(SIZE))
+    assert run.loader.epoch == 1
+
+
+def test_it_stands_in_for_the_loader_without_the_launcher():
+    plain = DataLoader(Numbers(), 5)
+    loader = ResumableLoader(plain)
+    guard = protect(loader=loader)
+    assert (len(loader), loader.batch_size, loader.dataset) == (3, 5, plain.dataset)
+    loader.collate_fn = sum
+    assert plain.collate_fn is sum
+    for _ in loader:
+        guard.commit()
+        break
+    assert (guard.step, guard.resumed, loader.epoch, list(loader), loader.epoch) == (1, False, 1, [10, 35, 21], 2)
+
+
+def test_the_scripts_own_set_epoch_wins():
+    sampler = DistributedSampler(Numbers(), 1, 0)
+    loader = ResumableLoader(DataLoader(Numbers(), 4, sampler=sampler))
+    sampler.set_epoch(100)
+    for _ in range(2):
+        list(loader)
+        assert sampler.epoch == 100
+    assert list(pickle.loads(pickle.dumps(sampler))) == list(sampler)
+
+
+def test_a_sampler_that_does_not_repeat_is_noticed(remarks):
+    whole = Run(DataLoader(Numbers(), 4))
+    whole.train()
+    Run(DataLoader(Numbers(), 3), whole.records[0]).train()
+    assert ["did not repeat its order" in text for text in remarks] == [True]
+
+
+def test_reading_ahead_is_noticed(remarks):
+    run = Run(DataLoader(Numbers(), 1))
+    batches = iter(run.loader)
+    next(batches)
+    for _ in range(3):
+        next(batches)
+        run.commit()
+    assert ["ahead of its commits" in text for text in remarks] == [True]
+    assert "ahead of its commits" in run.slot.caveat()
+
+
+def test_what_cannot_be_protected_is_named():
+    with pytest.raises(TypeError, match="needs a torch DataLoader, not a list"):
+        ResumableLoader([1, 2])
+    with pytest.raises(TypeError, match=r"`data` is a DataLoader.*wrap it in ResumableLoader"):
+        protect(data=DataLoader(Numbers()))
+    with pytest.raises(TypeError, match=r"`step` is a int.*keep it in a dict"):
+        protect(step=0)
