@@ -134,6 +134,7 @@ def main() -> None:
         weights = torch.cat([parameter.detach().cpu().flatten() for parameter in model.parameters()])
         print(f"done: {guard.step} steps, weights {hashlib.sha256(repr(weights.tolist()).encode()).hexdigest()[:16]}")
     if world_size > 1:
+        dist.barrier()
         dist.destroy_process_group()
 
 

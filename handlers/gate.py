@@ -16,7 +16,8 @@ class Gate:
         self.step = 0
         self.updating = False
         self._limit = math.inf
-        self._changed = threading.Condition(threading.Lock())
+        self._lock = threading.Lock()
+        self._changed = threading.Condition(self._lock)
 
     def enter(self) -> bool:
         """Wait until the next step may begin. False if it had begun already.
@@ -25,14 +26,14 @@ class Gate:
         """
         if self.updating:
             return False
-        with self._changed:
+        with self._lock:
             while self.step >= self._limit:
                 self._changed.wait()
             self.updating = True
         return True
 
     def leave(self, step: int) -> None:
-        with self._changed:
+        with self._lock:
             self.step, self.updating = step, False
 
     def close(self) -> None:
@@ -42,10 +43,10 @@ class Gate:
         self.allow(math.inf)
 
     def allow(self, step: float) -> None:
-        with self._changed:
+        with self._lock:
             self._limit = step
             self._changed.notify_all()
 
     def position(self) -> tuple[int, bool]:
-        with self._changed:
+        with self._lock:
             return self.step, self.updating

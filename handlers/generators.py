@@ -3,29 +3,32 @@
 from __future__ import annotations
 
 import array
-import ctypes
 import random
 import sys
 from typing import Any
 
 import torch
 
-from safelaunch.tensors import from_bytes, host_memory
+from safelaunch.tensors import from_bytes, host_memory, memory_at
 
 State = dict[str, Any]
 
 _TWISTER_BYTES = 625 * 4  # 624 words and a position
 _OBJECT_HEADER = object.__basicsize__
-_ACCELERATORS = ("cuda", "xpu")
+_ACCELERATORS = {"cuda": torch.cuda, "xpu": torch.xpu}
 
 
 def generator_state(generator: torch.Generator) -> bytes:
     state = generator.get_state()
-    return bytes(host_memory(state))
+    return host_memory(state).tobytes()
 
 
 def set_generator_state(generator: torch.Generator, state: bytes) -> None:
     generator.set_state(from_bytes(state, "uint8", (len(state),)))
+
+
+def _fields_of(instance: object) -> memoryview:
+    return memory_at(id(instance) + _OBJECT_HEADER, instance.__sizeof__() - _OBJECT_HEADER)
 
 
 class _Python:
@@ -33,17 +36,15 @@ class _Python:
 
     def __init__(self) -> None:
         self._generator: Any = random.getstate.__self__  # type: ignore[attr-defined]
-        self._direct = self._generator.__sizeof__() >= _OBJECT_HEADER + _TWISTER_BYTES and self._read() == self._ask()
+        fields = _fields_of(self._generator)
+        self._parts = fields[4:_TWISTER_BYTES], fields[:4]  # in memory the position comes first
+        self._direct = b"".join(self._parts) == self._ask()
 
     def _ask(self) -> bytes:
         return array.array("I", random.getstate()[1]).tobytes()
 
-    def _read(self) -> bytes:
-        memory = ctypes.string_at(id(self._generator) + _OBJECT_HEADER, _TWISTER_BYTES)
-        return memory[4:] + memory[:4]
-
     def get(self) -> tuple[bytes, float | None]:
-        return self._read() if self._direct else self._ask(), self._generator.gauss_next
+        return b"".join(self._parts) if self._direct else self._ask(), self._generator.gauss_next
 
     def set(self, state: tuple[bytes, float | None]) -> None:
         random.setstate((random.Random.VERSION, tuple(array.array("I", state[0])), state[1]))
@@ -56,14 +57,15 @@ class _NumPy:
         self._module, self._generator = module, module.get_state.__self__
         self._seen: bytes | None = None
         self._bits: Any = None
-        self._address = 0
+        self._words = memoryview(b"")
+        # The spare deviate and the pointer to the bit generator lie in the object itself.
+        self._fields = _fields_of(self._generator)
         self._spare = (0, 0.0)
 
     def get(self) -> Any:
-        # The spare deviate and the pointer to the bit generator lie in the object itself.
-        fields = ctypes.string_at(id(self._generator) + _OBJECT_HEADER, self._generator.__sizeof__() - _OBJECT_HEADER)
+        fields = self._fields.tobytes()
         if fields == self._seen:
-            return ctypes.string_at(self._address, _TWISTER_BYTES), *self._spare
+            return self._words.tobytes(), *self._spare
         self._seen = None
         state = self._generator.get_state(legacy=False)
         if state["bit_generator"] != "MT19937":
@@ -72,8 +74,8 @@ class _NumPy:
         self._spare = (state["has_gauss"], state["gauss"])
         if hasattr(self._module, "get_bit_generator"):
             self._bits = self._module.get_bit_generator()
-            self._address = self._bits.ctypes.state_address
-            if ctypes.string_at(self._address, _TWISTER_BYTES) == words:
+            self._words = memory_at(self._bits.ctypes.state_address, _TWISTER_BYTES)
+            if self._words.tobytes() == words:
                 self._seen = fields
         return words, *self._spare
 
@@ -106,9 +108,9 @@ def host_state() -> State:
 
 def global_state() -> State:
     state = host_state()
-    for name in _ACCELERATORS:
+    for name, runtime in _ACCELERATORS.items():
         # Empty until the runtime starts. A script may use any device without making it the current one.
-        if generators := getattr(torch, name).default_generators:
+        if generators := runtime.default_generators:
             state[name] = [generator_state(generator) for generator in generators]
     return state
 
@@ -118,8 +120,8 @@ def set_state(state: State) -> None:
     _python.set(state["python"])
     if "numpy" in state:
         _numpy_generator().set(state["numpy"])
-    for name in _ACCELERATORS:
-        if name in state and (runtime := getattr(torch, name)).is_available():
+    for name, runtime in _ACCELERATORS.items():
+        if name in state and runtime.is_available():
             runtime.init()  # or a queued `manual_seed` would run after us
             for generator, saved in zip(runtime.default_generators, state[name], strict=False):
                 set_generator_state(generator, saved)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from safelaunch import messages as m
 from safelaunch.errors import MisfitError, UsageError
+from safelaunch.journal import Record
 from safelaunch.reader import Reader
 
 from . import capture
@@ -77,12 +78,13 @@ class AgentGuard(Guard):
         self._broken_off = 0
         self._committed_at = time.monotonic()
 
-        self._state.capture(call, 0, 0.0)  # state that cannot be pickled should fail here, not after the first step
+        self._state.capture()  # state that cannot be pickled should fail here, not after the first step
         if call < len(agent.welcome.resume) and (checkpoint := agent.welcome.resume[call]) is not None:
             self._restore(Path(checkpoint))
         for number, loader in enumerate(self._loaders):
             loader.connect(self._reapply, lambda bit=1 << number: self._note_break(bit))  # type: ignore[misc]
-        hook = torch.compiler.disable(self._before_optimizer_step)
+        self._begin_update_untraced = torch.compiler.disable(self._begin_update)
+        hook = self._before_optimizer_step
         self._hooks = [s.target.register_step_pre_hook(hook) for s in slots if isinstance(s, OptimizerSlot)]
 
         agent.journal.mark(call, self._step, self._step)
@@ -91,7 +93,7 @@ class AgentGuard(Guard):
     def _restore(self, checkpoint: Path) -> None:
         with Reader(checkpoint, self._agent.rank) as reader:
             try:
-                if (then := reader.manifest.world_size) != (now := int(os.environ["WORLD_SIZE"])):
+                if (then := reader.manifest.world_size) != (now := self._agent.world_size):
                     raise MisfitError(f"it was saved with a world size of {then}, and this launch has {now}")
                 self._saved = self._state.restore(reader, self._agent.rank)
             except MisfitError as error:
@@ -103,7 +105,7 @@ class AgentGuard(Guard):
         for number, loader in enumerate(self._loaders):
             if reader.index.broken_off >> number & 1:
                 loader.break_off()
-        self._state.capture(self.call, self._step, 0.0)
+        self._state.capture()
 
     def _reapply(self) -> None:
         if self._saved is not None:
@@ -120,13 +122,19 @@ class AgentGuard(Guard):
             return args, {**kwargs, "closure": self._then_begin(kwargs["closure"])}
         if len(args) > 1 and callable(args[1]):
             return (args[0], self._then_begin(args[1]), *args[2:]), kwargs
-        self._begin_update()
+        self._enter_gate()
         return None
+
+    def _enter_gate(self) -> None:
+        if is_dynamo_compiling():
+            self._begin_update_untraced()
+        else:
+            self._begin_update()
 
     def _then_begin(self, closure: Callable[..., Any]) -> Callable[..., Any]:
         def gated(*args: Any, **kwargs: Any) -> Any:
             loss = closure(*args, **kwargs)
-            self._begin_update()
+            self._enter_gate()
             return loss
 
         return gated
@@ -151,11 +159,11 @@ class AgentGuard(Guard):
         for loader in self._loaders:
             loader.commit()
         step, now = self._step + 1, time.monotonic()
-        record = self._state.capture(self.call, step, now - self._committed_at)
+        parts = self._state.capture()
         self._commits += 1
         if self._state.large is not self._described or self._commits == self._next_digest:
             self._send_inventory(step)
-        self._agent.journal.append(record._replace(inventory=self._inventory_step))
+        self._agent.journal.append(Record(self.call, step, self._inventory_step, now - self._committed_at, *parts))
         self._agent.journal.mark(self.call, step, step)
         self._step, self._committed_at, self._broken_off = step, now, 0
         self._agent.gate.leave(step)
@@ -183,7 +191,7 @@ class AgentGuard(Guard):
         if not self._commits:
             return "had committed no step"
         try:
-            key = self._state.large.changed()
+            key = self._state.changed()
         except RuntimeError as error:
             return f"had a device error ({str(error).splitlines()[0]})"
         return None if key is None else f"had changed {key} since its last commit()"

@@ -20,8 +20,10 @@ from safelaunch.tensors import byte_view, dtype_name, host_memory, is_dense
 from .devices import Devices
 from .torch_adapter import is_dtensor, local_offsets, local_part, version_of
 
-SAMPLE_BYTES = 32
+SAMPLE_BYTES = 16
 SMALL_BYTES = 1 << 16
+
+_OPTIMIZER_STRIDE = 31  # a prime, so that it meets each kind of tensor that an optimizer keeps for a parameter
 
 _address_of = torch.Tensor.data_ptr
 
@@ -35,7 +37,7 @@ class Held:
     key: str
     tensor: torch.Tensor
     # Weights and optimizer tensors must be finite. A buffer may be a mask, and DDP rewrites it with the same values.
-    kind: Literal["weight", "buffer", "other"]
+    kind: Literal["weight", "optimizer", "buffer", "other"]
 
 
 def is_raw(tensor: torch.Tensor) -> bool:
@@ -72,7 +74,7 @@ class Windows:
         return list(map(_address_of, self._tensors)) != self._addresses
 
     def read(self) -> bytes:
-        """For the training thread, once `moved` has said no."""
+        """For the training thread, if the tensors have not moved."""
         return b"".join([self._devices.gather(remote) if remote else b"".join(host) for host, remote in self._groups])
 
     def read_aside(self) -> bytes:
@@ -82,6 +84,7 @@ class Windows:
 
     def aim(self) -> None:
         self._addresses = list(map(_address_of, self._tensors))
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # or a view could outlive its memory
         self._devices.prepare(self._tensors)
         self._groups: list[tuple[list[memoryview], list[torch.Tensor]]] = []
         for _, group in itertools.groupby(self._tensors, key=lambda tensor: tensor.device):
@@ -105,10 +108,23 @@ class LargeState:
             aliases.setdefault(first.setdefault(id(item.tensor), item).key, []).append(item.key)
         self._held = {item.key: item for item in first.values()}
         self._local = {key: local_part(item.tensor) for key, item in self._held.items()}
-        self._windows = Windows(list(self._local.values()), devices, SAMPLE_BYTES)
+        # An optimizer's scalars count steps, and cannot part from the tensors beside them.
+        self._sampled = {key for key, item in self._held.items() if item.kind != "optimizer" or item.tensor.dim()}
+        self._windows = Windows([t for key, t in self._local.items() if key in self._sampled], devices, SAMPLE_BYTES)
+        devices.prepare(self._local.values())
         self._sharded = [(item.tensor, self._local[key]) for key, item in self._held.items() if is_dtensor(item.tensor)]
-        # Tensors that were made in inference mode count no versions.
-        self._versioned = {key: item.tensor for key, item in self._held.items() if not item.tensor.is_inference()}
+        # An update changes an optimizer's tensors throughout, which a sample shows. Inference mode counts no versions.
+        self._versioned = {
+            key: item.tensor
+            for key, item in self._held.items()
+            if item.kind != "optimizer" and not item.tensor.is_inference()
+        }
+        # Each look at a tensor is a cache miss or two. Weights are swapped through `.data` one by one, so a commit
+        # looks at all their addresses. An optimizer's tensors move together if at all, so a few of them will do.
+        few = [key for key, item in self._held.items() if item.kind == "optimizer"][::_OPTIMIZER_STRIDE]
+        others = [key for key, item in self._held.items() if item.kind != "optimizer"]
+        self._watched = [self._local[key] for key in (*others, *few)]
+        self._addresses = list(map(_address_of, self._watched))
         self._versioned_tensors = list(self._versioned.values())
         self._versions: list[int] = []
         self._samples = b""
@@ -124,7 +140,7 @@ class LargeState:
             local_offsets(whole),
             tuple(local.shape),
             local.nbytes,
-            self._windows.length(local),
+            self._windows.length(local) if key in self._sampled else 0,
             aliases,
         )
 
@@ -132,7 +148,8 @@ class LargeState:
         """Note the present state as the committed one and return its samples. None if `pieces` is out of date."""
         if self._sharded and any(local_part(whole) is not local for whole, local in self._sharded):
             return None
-        if self._windows.moved():
+        if (addresses := list(map(_address_of, self._watched))) != self._addresses:
+            self._addresses = addresses
             if any(
                 (piece.sizes, piece.dtype) != (local.shape, dtype_name(local.dtype))
                 for piece, local in zip(self.pieces, self._local.values(), strict=True)
@@ -179,7 +196,7 @@ class LargeState:
 
     def _checked_blocks(self, key: str) -> Generator[memoryview, None, None]:
         tensor = self._local[key]
-        check = self._held[key].kind == "weight" and (tensor.is_floating_point() or tensor.is_complex())
+        check = self._held[key].kind in ("weight", "optimizer") and (tensor.is_floating_point() or tensor.is_complex())
         for block in self._devices.blocks(tensor):
             if check and not _is_finite(block.view(tensor.dtype)):
                 raise NotFiniteError(key)

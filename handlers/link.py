@@ -40,7 +40,7 @@ class Holder(Protocol):
 class Link:
     def __init__(self, channel: Channel, welcome: m.Welcome, rank: int) -> None:
         crash_file, *journal = channel.take_descriptors()
-        self.rank, self.welcome = rank, welcome
+        self.rank, self.world_size, self.welcome = rank, welcome.world_size, welcome
         self.journal = Journal(journal)
         self.gate = Gate()
         self.holder: Holder | None = None

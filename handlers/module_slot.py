@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import operator
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 from safelaunch.errors import MisfitError
 
 from .large import Held, is_large, is_raw
-from .slots import Saved, StatefulSlot
+from .slots import FULL_SCAN_EVERY, Saved, StatefulSlot
 from .torch_adapter import module_tables, plain_key, unwrap_module
 
 
@@ -23,24 +24,30 @@ class ModuleSlot(StatefulSlot):
 
     def __init__(self, name: str, module: torch.nn.Module) -> None:
         super().__init__(name, unwrap_module(module))
+        # Freeing DDP just after its last backward pass can deadlock on gloo, before the last step has been saved.
+        self._wrapped = module
         self._tables: list[dict[str, Any]] = []
         self._entries = -1
+        self._commits = 0
         self._homes: list[dict[str, Any]] = []
         self._names: list[str] = []
         self._values: list[Any] = []
         self._extras: dict[str, Any] = {}
-        self._order: tuple[str, ...] = ()
         self._captured: Any = None
         self._extra_slot = _Extras(name, self)
 
     def capture(self) -> Any:
+        self._commits += 1
         if (
             self._extras
-            or sum(map(len, self._tables)) != self._entries
+            or ((self._commits < FULL_SCAN_EVERY or self._commits % FULL_SCAN_EVERY == 0) and self.stale())
             or not all(map(operator.is_, map(dict.get, self._homes, self._names), self._values))
         ):
             self._scan()
         return self._captured
+
+    def stale(self) -> str | None:
+        return self.name if sum(map(len, self._tables)) != self._entries else None
 
     def _scan(self) -> None:
         self._tables = [table for module in self.target.modules() for table in module_tables(module)]
@@ -63,8 +70,8 @@ class ModuleSlot(StatefulSlot):
             else:
                 buffers.append((key, value))
         if any(map(torch.nn.parameter.is_lazy, state.values())):
-            self._entries = -1  # a lazy parameter takes shape without any change to the tables
-        self._captured = (tuple(state), self._extra_slot.capture())
+            self._values[0] = object()  # a lazy parameter takes shape without any change to the tables
+        self._captured = (json.dumps(list(state)).encode(), self._extra_slot.capture())
         large += self._extra_slot.large
         if [(item.key, id(item.tensor)) for item in large] != [(item.key, id(item.tensor)) for item in self.large]:
             self.large = large
@@ -75,7 +82,7 @@ class ModuleSlot(StatefulSlot):
         return {plain_key(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
 
     def misfits(self, saved: Saved) -> list[str]:
-        names, state = saved.shared[self.name][0], self._state_by_plain_key()
+        names, state = dict.fromkeys(json.loads(saved.shared[self.name][0])), self._state_by_plain_key()
         problems = [
             f"{self.name}.{name} is in the checkpoint but not in the script" for name in names if name not in state
         ]

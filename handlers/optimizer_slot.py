@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import operator
+import json
 from typing import Any
 
 import torch
@@ -12,8 +12,10 @@ from safelaunch import smallstate
 from safelaunch.tensors import dtype_named
 
 from .large import Held, is_raw
-from .slots import Saved, StatefulSlot
+from .slots import FULL_SCAN_EVERY, Saved, StatefulSlot, same_objects
 from .torch_adapter import has_own_state_dict, is_dtensor
+
+_STRIDE = 64
 
 _flatten = itertools.chain.from_iterable
 
@@ -26,7 +28,11 @@ class OptimizerSlot(StatefulSlot):
         self._parameter_names = parameter_names
         self._custom = has_own_state_dict(optimizer)
         self._values: list[Any] | None = None  # None: the state holds more than tensors, so it is pickled each time
-        self._group_sizes: list[int] = []
+        self._some: list[torch.Tensor] = []
+        self._some_values: list[Any] = []
+        self._sizes: list[int] = []
+        self._commits = 0
+        self._erratic = False
         self._captured: Any = None
 
     def _parameters(self) -> list[torch.Tensor]:
@@ -51,26 +57,43 @@ class OptimizerSlot(StatefulSlot):
         return is_raw(tensor)
 
     def hold(self, key: str, tensor: torch.Tensor) -> Held:
-        return Held(key, tensor, "weight")
+        return Held(key, tensor, "optimizer")
+
+    def _all_values(self) -> list[Any]:
+        return list(_flatten(map(dict.values, self.target.state.values())))
+
+    def _sample_values(self) -> list[Any]:
+        return [value for parameter in self._some for value in self.target.state.get(parameter, {}).values()]
+
+    def _is_as_scanned(self) -> bool:
+        """Cheap, and right whenever the parameters' states change together. `stale` covers the rest."""
+        self._commits += 1
+        if self._values is None or self._sizes != self._count():
+            return False
+        if self._erratic or self._commits <= FULL_SCAN_EVERY or self._commits % FULL_SCAN_EVERY == 0:
+            unchanged = self.stale() is None
+            self._erratic |= not unchanged  # it replaces tensors as it goes, maybe only some, so all are looked at
+            return unchanged
+        return same_objects(self._sample_values(), self._some_values)
+
+    def _count(self) -> list[int]:
+        return [len(self.target.state), *[len(group["params"]) for group in self.target.param_groups]]
+
+    def stale(self) -> str | None:
+        return None if self._values is None or same_objects(self._all_values(), self._values) else self.name
 
     def capture(self) -> Any:
         groups = self.target.param_groups
-        group_sizes = [len(group["params"]) for group in groups]
-        values = [] if self._custom else list(_flatten(map(dict.values, self.target.state.values())))
-        if (
-            self._values is None
-            or group_sizes != self._group_sizes
-            or len(values) != len(self._values)
-            or not all(map(operator.is_, values, self._values))
-        ):
+        if not self._is_as_scanned():
             self._captured = (*super().capture(), smallstate.dumps(self._outline(), is_raw)[0])
-            plain = all(value is None or (isinstance(value, torch.Tensor) and is_raw(value)) for value in values)
-            self._values = values if plain and not self._custom else None
-            self._group_sizes = group_sizes
+            self._values, self._sizes = None, self._count()
+            if not self._custom:
+                values = self._all_values()
+                if all(value is None or (isinstance(value, torch.Tensor) and is_raw(value)) for value in values):
+                    self._some = list(self.target.state)[::_STRIDE]
+                    self._values, self._some_values = values, self._sample_values()
         # A scheduler changes these between commits, so they are copied, a tensor learning rate too.
-        settings = [
-            {key: value for key, value in group.items() if key not in ("params", "param_names")} for group in groups
-        ]
+        settings = [{**group, "params": None, "param_names": None} for group in groups]
         return self._captured, smallstate.dumps(settings, lambda _: False)[0]
 
     def misfits(self, saved: Saved) -> list[str]:
@@ -87,12 +110,12 @@ class OptimizerSlot(StatefulSlot):
         ]
 
     def restore(self, saved: Saved) -> None:
-        (keys, data, _), settings = saved.shared[self.name]
-        parameters = self._parameters()
+        (names, data, _), settings = saved.shared[self.name]
+        keys, parameters = json.loads(names), self._parameters()
         state = smallstate.loads(data, lambda number, device: self._load(saved, keys[number], device, parameters))
         if not self._custom:
             for group, live, values in zip(
-                state["param_groups"], self.target.param_groups, _load_plain(settings), strict=True
+                state["param_groups"], self.target.param_groups, _load_settings(settings), strict=True
             ):
                 group.update({**live, **values, "params": group["params"]})
         self.target.load_state_dict(state)
@@ -115,7 +138,7 @@ class OptimizerSlot(StatefulSlot):
         return saved.load(key, device="cpu" if device == "cpu" and not entry.shape else parameter.device)
 
     def reapply(self, saved: Saved) -> None:
-        for group, values in zip(self.target.param_groups, _load_plain(saved.shared[self.name][1]), strict=False):
+        for group, values in zip(self.target.param_groups, _load_settings(saved.shared[self.name][1]), strict=False):
             for key, value in values.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
                     group[key].copy_(value)  # a captured CUDA graph holds on to this very tensor
@@ -125,6 +148,10 @@ class OptimizerSlot(StatefulSlot):
 
 def _load_plain(data: bytes) -> Any:
     return smallstate.loads(data, lambda number, device: torch.empty(0))
+
+
+def _load_settings(data: bytes) -> list[dict[str, Any]]:
+    return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in _load_plain(data)]
 
 
 def _show(name: str | None, shape: tuple[int, ...] | None) -> str:

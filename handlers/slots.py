@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import operator
 import pickle
-from collections.abc import Iterator, Mapping, MutableMapping
+from collections.abc import Iterator, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +19,9 @@ from safelaunch.tensors import dtype_name
 from . import generators
 from .large import Held, is_large
 from .torch_adapter import is_dtensor, local_offsets, local_part
+
+# Changes of structure are rare and dear to look for. Commits look this often, and at first; a census always looks.
+FULL_SCAN_EVERY = 16
 
 
 @dataclass(frozen=True)
@@ -69,6 +74,10 @@ class Slot:
         """The small state that no other rank can supply."""
         return None
 
+    def stale(self) -> str | None:
+        """For a census: the name of anything that has been replaced and that `capture` may have missed."""
+        return None
+
     def caveat(self) -> str | None:
         """Why a resume of this object would not be exact."""
         return None
@@ -102,7 +111,7 @@ class StatefulSlot(Slot):
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name)
         self.target = target
-        self._keys: tuple[str, ...] = ()
+        self._keys = b"[]"  # as JSON, since hundreds of strings take long to pickle at every step
 
     def state(self) -> Any:
         return self.target.state_dict()
@@ -116,15 +125,16 @@ class StatefulSlot(Slot):
     def is_large(self, tensor: torch.Tensor) -> bool:
         return is_large(tensor)
 
-    def capture(self) -> tuple[tuple[str, ...], bytes]:
+    def capture(self) -> tuple[bytes, bytes]:
         state = self.state()
         try:
             data, tensors = smallstate.dumps(state, self.is_large)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise TypeError(f"the state of `{self.name}` cannot be pickled: {error}") from error
-        if len(tensors) != len(self.large) or any(a is not b.tensor for a, b in zip(tensors, self.large, strict=True)):
-            self._keys = self._name_tensors(state, tensors)
-            self.large = [self.hold(key, tensor) for key, tensor in zip(self._keys, tensors, strict=True)]
+        if not same_objects(tensors, [item.tensor for item in self.large]):
+            keys = self._name_tensors(state, tensors)
+            self._keys = json.dumps(keys).encode()
+            self.large = [self.hold(key, tensor) for key, tensor in zip(keys, tensors, strict=True)]
         return self._keys, data
 
     def _name_tensors(self, state: Any, tensors: list[torch.Tensor]) -> tuple[str, ...]:
@@ -138,12 +148,12 @@ class StatefulSlot(Slot):
         return tuple(keys)
 
     def misfits(self, saved: Saved) -> list[str]:
-        keys = saved.shared[self.name][0]
+        keys = json.loads(saved.shared[self.name][0])
         present = (item for item in self.large if item.key in keys and is_dtensor(item.tensor))
         return [problem for item in present if (problem := saved.misfit(item.key, item.tensor))]
 
     def saved_state(self, saved: Saved) -> Any:
-        keys, data = saved.shared[self.name]
+        keys, data = json.loads(saved.shared[self.name][0]), saved.shared[self.name][1]
         return smallstate.loads(data, lambda number, device: self.load_large(saved, keys[number], device))
 
     def load_large(self, saved: Saved, key: str, device: str) -> torch.Tensor:
@@ -199,6 +209,10 @@ def _same_kind(present: Any, value: Any) -> bool:
         and isinstance(value, torch.Tensor)
         and (present.shape, present.dtype, present.layout) == (value.shape, value.dtype, value.layout)
     )
+
+
+def same_objects(first: Sequence[object], second: Sequence[object]) -> bool:
+    return len(first) == len(second) and all(map(operator.is_, first, second))
 
 
 def find_tensors(tree: Any, path: str) -> Iterator[tuple[str, torch.Tensor]]:

@@ -75,8 +75,8 @@ class State:
         self._buffers = Windows([], devices, None)
         self._table = b"[]"
 
-    def capture(self, call: int, step: int, seconds: float) -> Record:
-        """The record of a commit, less its `inventory`. It also stamps the large state as clean."""
+    def capture(self) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes]:
+        """The small state, as the last fields of a `Record`. It also stamps the large state as clean."""
         shared = {slot.name: slot.capture() for slot in self.slots}
         own = {slot.name: state for slot in self.slots if (state := slot.capture_own()) is not None}
         own[_GLOBAL_GENERATORS] = generators.global_state()
@@ -91,8 +91,12 @@ class State:
         if not all(map(operator.is_, buffer_lists, self._buffer_lists)) or self._buffers.moved():
             self._buffer_lists = buffer_lists
             self._aim_at_buffers()
-        parts = pickle.dumps(own, 5), pickle.dumps(shared, 5), self._table, self._buffers.read(), samples
-        return Record(call, step, 0, seconds, caveats.encode(), *parts)
+        buffers = self._buffers.read()
+        return caveats.encode(), pickle.dumps(own, 5), pickle.dumps(shared, 5), self._table, buffers, samples
+
+    def changed(self) -> str | None:
+        """The name of some large state that is no longer that of the last `capture`."""
+        return self.large.changed() or next(filter(None, (slot.stale() for slot in self.slots)), None)
 
     def _aim_at_buffers(self) -> None:
         buffers = sorted((item for slot in self.slots for item in slot.buffers), key=lambda item: str(item[1].device))

@@ -10,6 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from types import CodeType, FrameType
 from typing import Any
 
 from safelaunch.messages import Prepare
@@ -88,23 +89,26 @@ class Warmth:
     @contextlib.contextmanager
     def _watching(self, library: str | None) -> Iterator[None]:
         kind: Any = type(os.environ)
-        original = kind.__getitem__
+        get, iterate = kind.__getitem__, kind.__iter__
+        copiers: set[CodeType] = set()  # code that goes through all variables, which says nothing of what it uses
 
-        def getitem(environ: Any, key: Any) -> Any:
-            frame, looping = sys._getframe(1), False
-            while frame.f_back is not None and frame.f_globals.get("__name__") in ("os", "collections.abc"):
-                looping |= frame.f_code.co_name in ("__iter__", "copy")
-                frame = frame.f_back
-            module, variable = frame.f_globals.get("__name__", "?"), os.fsdecode(key)
-            if not looping and variable not in _RANK_ZERO_MODULES.get(module, ()):
+        def watched_iterate(environ: Any) -> Any:
+            copiers.add(_caller().f_code)
+            return iterate(environ)
+
+        def watched_get(environ: Any, key: Any) -> Any:
+            frame, variable = _caller(), os.fsdecode(key)
+            module = frame.f_globals.get("__name__", "?")
+            copied = frame.f_code in copiers and variable in self._start
+            if not copied and variable not in _RANK_ZERO_MODULES.get(module, ()):
                 self._readings.setdefault(variable, Reading(self._start.get(variable), module, library))
-            return original(environ, key)
+            return get(environ, key)
 
-        kind.__getitem__ = getitem
+        kind.__getitem__, kind.__iter__ = watched_get, watched_iterate
         try:
             yield
         finally:
-            kind.__getitem__ = original
+            kind.__getitem__, kind.__iter__ = get, iterate
 
     def _reading(self, variable: str) -> Reading | None:
         if variable in self._readings:
@@ -118,13 +122,12 @@ class Warmth:
             reading = self._reading(variable)
             if reading is None or (value is not None and value == reading.value):
                 continue
-            # Every heavy library but NumPy and its kin brings torch along; being wrong here only costs a cold start.
             if reading.library not in imported:
                 raise NotWarmError(f"the script sets {variable}, which {reading.module} reads when it is imported")
 
     def conflict(self, environment: Mapping[str, str]) -> str | None:
         """Why a process with these variables would have imported the libraries differently."""
-        for variable in {*environment, *self._start}:
+        for variable in {*environment, *self._start} - {"PYTHONHASHSEED"}:
             reading, value = self._reading(variable), environment.get(variable)
             if (
                 reading is not None
@@ -148,8 +151,9 @@ class Warmth:
 
         def importing(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
             nonlocal armed
-            ours = (globals or {}).get("__name__", "").startswith("safelaunch")
-            if armed and not level and not ours and name.partition(".")[0] in watched:
+            importer = (globals or {}).get("__name__", "").partition(".")[0]
+            by_script = importer not in watched and importer != "safelaunch"
+            if armed and not level and by_script and name.partition(".")[0] in watched:
                 armed = False
                 if builtins.__import__ is importing:
                     builtins.__import__ = original
@@ -159,6 +163,14 @@ class Warmth:
             return original(name, globals, locals, fromlist, level)
 
         builtins.__import__ = importing
+
+
+def _caller() -> FrameType:
+    """Whoever is using `os.environ`."""
+    frame = sys._getframe(2)
+    while frame.f_back is not None and frame.f_globals.get("__name__") in ("os", "collections.abc"):
+        frame = frame.f_back
+    return frame
 
 
 def _repair_ranks() -> None:

@@ -47,7 +47,9 @@ class Attempt:
         run = self._job.run
         lineage = self.start.lineage if self.start is not None else ()
         resume = tuple(name and str(run.checkpoints / name) for name in lineage)
-        return m.Welcome(self._seed, str(run.error_file(self.number, rank)), resume, run.unprotectable)
+        return m.Welcome(
+            len(self.crew.members), self._seed, str(run.error_file(self.number, rank)), resume, run.unprotectable
+        )
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.Remark):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import mmap
 import os
 import struct
 from collections.abc import Iterator, Sequence
@@ -65,9 +66,12 @@ class Progress:
 
 
 class Journal:
+    """The worker writes through memory maps, which cost no system call in a step. The agent only reads."""
+
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.descriptors = list(descriptors)
         self._progress, *self._slots = descriptors
+        self._maps: dict[int, mmap.mmap] = {}
         self._appended = 0
 
     @classmethod
@@ -77,11 +81,19 @@ class Journal:
     def append(self, record: Record) -> None:
         data = record.pack()
         seal = _SEAL.pack(len(data), xxhash.xxh3_64_intdigest(data))
-        os.pwritev(self._slots[self._appended % SLOTS], (seal, data), 0)
+        self._store(self._slots[self._appended % SLOTS], seal + data)
         self._appended += 1
 
     def mark(self, call: int, step: int, began: int, broken_off: int = 0) -> None:
-        os.pwrite(self._progress, _PROGRESS.pack(call, step, began, broken_off), 0)
+        self._store(self._progress, _PROGRESS.pack(call, step, began, broken_off))
+
+    def _store(self, descriptor: int, data: bytes) -> None:
+        memory = self._maps.get(descriptor)
+        if memory is not None and len(data) <= len(memory):
+            memory[: len(data)] = data
+        else:
+            os.pwrite(descriptor, data + bytes(len(data) // 4), 0)
+            self._maps[descriptor] = mmap.mmap(descriptor, 0)
 
     def progress(self) -> Progress | None:
         """None if the rank never protected anything."""
@@ -94,7 +106,7 @@ class Journal:
         for slot in self._slots:
             if seal := os.pread(slot, _SEAL.size, 0):
                 length, checksum = _SEAL.unpack(seal)
-                data = os.pread(slot, length, _SEAL.size)
+                data = os.pread(slot, min(length, os.fstat(slot).st_size), _SEAL.size)
                 if xxhash.xxh3_64_intdigest(data) == checksum:
                     found.append(Record.unpack(data))
         return sorted(found, key=lambda record: (record.call, record.step))

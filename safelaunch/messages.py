@@ -150,6 +150,7 @@ class Idle(Message):
 class Welcome(Message):
     """Comes with the descriptors of the crash file and the journal."""
 
+    world_size: int
     seed: int
     error_file: str
     resume: tuple[str | None, ...]  # the checkpoint for each call of `protect`, in order

@@ -6,6 +6,7 @@ Checkpoints name the two `_load` functions of this module, so they are part of t
 from __future__ import annotations
 
 import io
+import marshal
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -60,6 +61,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(state: object, is_large: Callable[[torch.Tensor], bool]) -> tuple[bytes, list[torch.Tensor]]:
+    try:
+        marshal.dumps(state)  # the quickest way to learn that it holds built-in types only
+    except ValueError:
+        pass
+    else:
+        return pickle.dumps(state, 5), []
     file = io.BytesIO()
     pickler = _Pickler(file, is_large)
     pickler.dump(state)

@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import ctypes
+import sys
 
 import torch
 
-_view_of_address = ctypes.pythonapi["PyMemoryView_FromMemory"]
-_view_of_address.argtypes = (ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
-_view_of_address.restype = ctypes.py_object
-_WRITABLE = 0x200
+
+def _address_space() -> memoryview:
+    """A view of all memory from address 1 on. Slicing it is many times faster than a call through ctypes."""
+    from_memory = ctypes.pythonapi["PyMemoryView_FromMemory"]
+    from_memory.argtypes = (ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)
+    from_memory.restype = ctypes.py_object
+    view: memoryview = from_memory(1, sys.maxsize, 0x200)  # PyBUF_WRITE
+    return view
+
+
+_MEMORY = _address_space()
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -50,10 +58,15 @@ def host_memory(tensor: torch.Tensor) -> memoryview:
 
     `Tensor.numpy` would need NumPy, and would forbid resizing the storage for good, which FSDP does.
     """
-    if not tensor.nbytes:
+    if not (address := tensor.data_ptr()):
+        if tensor.numel():
+            raise RuntimeError("a tensor's memory has been freed")
         return memoryview(bytearray())
-    view: memoryview = _view_of_address(tensor.data_ptr(), tensor.nbytes, _WRITABLE)
-    return view
+    return memory_at(address, tensor.nbytes)
+
+
+def memory_at(address: int, nbytes: int) -> memoryview:
+    return _MEMORY[address - 1 : address - 1 + nbytes]
 
 
 def from_bytes(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> torch.Tensor:

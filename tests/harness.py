@@ -16,7 +16,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
 BIN = Path(sys.executable).parent
-DEADLINE = 240  # only a hang comes near it
+DEADLINE = 120  # only a hang comes near it
 MARK = "TEST_JOB_MARK"
 
 

@@ -71,14 +71,15 @@ def test_a_signal_saves_before_it_stops_the_job(tmp_path, undisturbed):
 
 def test_a_script_gets_the_signal_and_nohup_is_respected(tmp_path):
     script = """
-        import signal, sys
+        import signal, sys, time
         signal.signal(signal.SIGUSR1, lambda *_: sys.exit(print("handled")))
         print("up")
-        signal.pause()
+        while True:
+            time.sleep(1)
     """
     arguments = ["--signals-to-handle=SIGHUP,SIGUSR1", write_script(tmp_path, script)]
     with Job(tmp_path, arguments, prefix=["nohup"]) as job:
-        job.await_output("up")
+        job.await_output("up\n")
         job.process.send_signal(signal.SIGHUP)
         job.process.send_signal(signal.SIGUSR1)
         result = job.wait()

@@ -120,7 +120,7 @@ def test_handlers_learn_of_a_failure_and_saves_are_seen_through(tmp_path):
     )
     result = launch(tmp_path, "--nproc-per-node=2", "--max-restarts=0", "--run-dir=run", script)
     assert result.report()["root_cause"]["message"] == "ValueError: "
-    assert torch.load(tmp_path / "own.pt") == 42
+    assert torch.load(tmp_path / "own.pt", weights_only=False) == 42
     assert not (tmp_path / "entered").exists()
     assert (tmp_path / "log.txt").read_text() == "buffered"
     assert result.stdout == "the script's own hook saw ValueError\n"

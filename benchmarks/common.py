@@ -1,0 +1,39 @@
+"""Runs a workload under a launcher, and reads the times that it stamps."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+HERE = Path(__file__).parent
+
+
+def run(launcher, ranks, script, *arguments, flags=()):
+    """Returns the launch time and the workload's stamps. The monotonic clock is the same in every process."""
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    if launcher == "torchrun":
+        environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or its restarts fail
+    command = [Path(sys.executable).parent / launcher, f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *flags]
+    with tempfile.TemporaryDirectory(dir=HERE, prefix=".scratch-") as directory:
+        began = time.monotonic()
+        done = subprocess.run(
+            [*command, HERE / script, *map(str, arguments)],
+            cwd=directory,
+            env=environment,
+            capture_output=True,
+            text=True,
+        )
+    if done.returncode:
+        sys.exit(f"{launcher} failed:\n{done.stderr}")
+    return began, [json.loads(line[6:]) for line in done.stdout.splitlines() if line.startswith("stamp ")]
+
+
+def stamp(event, **fields):
+    os.write(1, f"\nstamp {json.dumps({'event': event, 'time': time.monotonic(), **fields})}\n".encode())
+
+
+def verdict(met):
+    return "met" if met else "MISSED"

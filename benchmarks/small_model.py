@@ -1,0 +1,36 @@
+"""The workload of `restart.py`: rank 1 raises in the tenth step of each of the first FAULTS attempts."""
+
+import os
+import sys
+
+import torch
+import torch.distributed as dist
+from common import stamp
+from torch import nn
+from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+
+from safelaunch.handlers import ResumableLoader, protect
+
+faults, attempt = int(sys.argv[1]), int(os.environ["TORCHELASTIC_RESTART_COUNT"])
+dist.init_process_group("gloo")
+torch.manual_seed(0)
+data = TensorDataset(torch.randn(4096, 64), torch.randn(4096, 1))
+model = nn.parallel.DistributedDataParallel(
+    nn.Sequential(nn.Linear(64, 256), nn.ReLU(), nn.Dropout(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 1))
+)
+optimizer = torch.optim.AdamW(model.parameters())
+loader = ResumableLoader(DataLoader(data, 8, sampler=DistributedSampler(data)))
+guard = protect(model=model, optimizer=optimizer, loader=loader)  # does nothing under torchrun
+
+for step, (x, y) in zip(range(1, 11), loader, strict=False):
+    if step == 10 and attempt < faults and dist.get_rank() == 1:
+        stamp("fault", attempt=attempt)
+        raise ValueError("planted")
+    nn.functional.mse_loss(model(x), y).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+    guard.commit()
+    if step == 1:
+        stamp("first_step", attempt=attempt, step=guard.step)
+dist.barrier()
+dist.destroy_process_group()
