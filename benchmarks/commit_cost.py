@@ -54,6 +54,7 @@ if __name__ == "__main__":
             (found,) = run("safelaunch", 1, "commit_cost.py", width)[1]
             share = found["seconds"] / STEP_SECONDS
             print(
-                f"{TENSORS // 2 * width * (width + 1) * 4 / 2**20:6.1f} MiB of parameters, {found['step'] * 1e3:.0f} ms step: "
+                f"{TENSORS // 2 * width * (width + 1) * 4 / 2**20:6.1f} MiB of parameters, "
+                f"{found['step'] * 1e3:.0f} ms step: "
                 f"{found['seconds'] * 1e3:.3f} ms, {share:.2%} of 50 ms (1% {verdict(share <= 0.01)})"
             )

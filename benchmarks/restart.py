@@ -31,5 +31,6 @@ if __name__ == "__main__":
         theirs, ours = measure("torchrun"), measure("safelaunch")
         ratio = theirs / ours
         print(
-            f"{name}: torchrun {theirs:.2f} s, safelaunch {ours:.3f} s, {ratio:.1f}x ({target}x {verdict(ratio >= target)})"
+            f"{name}: torchrun {theirs:.2f} s, safelaunch {ours:.3f} s, "
+            f"{ratio:.1f}x ({target}x {verdict(ratio >= target)})"
         )

@@ -60,7 +60,7 @@ class _Unpickler(pickle.Unpickler):
         return "cpu" if self._on_host or not torch.get_device_module(device).is_available() else device
 
 
-def dumps(state: object, is_large: Callable[[torch.Tensor], bool]) -> tuple[bytes, list[torch.Tensor]]:
+def dumps(state: Any, is_large: Callable[[torch.Tensor], bool]) -> tuple[bytes, list[torch.Tensor]]:
     try:
         marshal.dumps(state)  # the quickest way to learn that it holds built-in types only
     except ValueError:

@@ -45,7 +45,8 @@ def test_stdin_exit_handlers_threads_and_spawned_loader_workers(tmp_path):
             atexit.register(print, "exit handler")
             threading.Thread(target=lambda: (threading.main_thread().join(), print("thread"))).start()
             loader = torch.utils.data.DataLoader(Squares(), 3, num_workers=1, multiprocessing_context="spawn")
-            print(warm, input(), next(iter(loader)).tolist(), (torch.ones(300, 300) @ torch.ones(300, 300)).mean().item())
+            threaded = (torch.ones(300, 300) @ torch.ones(300, 300)).mean().item()
+            print(warm, input(), next(iter(loader)).tolist(), threaded)
     """
     with open(write_script(tmp_path, "typed\n", "input.txt")) as stdin:
         result = launch(tmp_path, write_script(tmp_path, script), stdin=stdin).succeeded()

@@ -1,4 +1,4 @@
-"""A loop without epochs: counters in a dict, a hand-made update, an endless loader, and nothing seeded for the split."""
+"""A loop without epochs: counters in a dict, a hand-made update, an endless loader."""
 
 import torch
 import torch.distributed as dist
