@@ -11,20 +11,23 @@ from pathlib import Path
 HERE = Path(__file__).parent
 
 
-def run(launcher, ranks, script, *arguments, flags=()):
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+
+
+def command(launcher, ranks, script, *arguments, flags=()):
+    head = [Path(sys.executable).parent / launcher, f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *flags]
+    return [*head, HERE / script, *map(str, arguments)]
+
+
+def run(launcher, *arguments, flags=()):
     """Returns the launch time and the workload's stamps. The monotonic clock is the same in every process."""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}
+    environment = dict(os.environ)
     if launcher == "torchrun":
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or its restarts fail
-    command = [Path(sys.executable).parent / launcher, f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *flags]
     with tempfile.TemporaryDirectory(dir=HERE, prefix=".scratch-") as directory:
         began = time.monotonic()
         done = subprocess.run(
-            [*command, HERE / script, *map(str, arguments)],
-            cwd=directory,
-            env=environment,
-            capture_output=True,
-            text=True,
+            command(launcher, *arguments, flags=flags), cwd=directory, env=environment, capture_output=True, text=True
         )
     if done.returncode:
         sys.exit(f"{launcher} failed:\n{done.stderr}")

@@ -11,8 +11,8 @@ def last(stamps, event, attempt):
     return max(found["time"] for found in stamps if (found["event"], found["attempt"]) == (event, attempt))
 
 
-def recovery(launcher):
-    _, stamps = run(launcher, 2, "small_model.py", FAULTS, flags=[f"--max-restarts={FAULTS}"])
+def recovery(launcher, script="small_model.py"):
+    _, stamps = run(launcher, 2, script, FAULTS, flags=[f"--max-restarts={FAULTS}"])
     if launcher == "safelaunch":  # the time counts only if the state came back
         assert max(found.get("step", 0) for found in stamps) == 9 * FAULTS + 1
     return median(last(stamps, "first_step", n + 1) - last(stamps, "fault", n) for n in range(FAULTS))

@@ -17,36 +17,49 @@ from safelaunch.seeds import derive_seed
 from . import generators
 
 
+class RandomState:
+    """What a sampler may draw from: the host's global generators, and the loader's own."""
+
+    def __init__(self, sources: list[torch.Generator]) -> None:
+        self._sources = sources
+
+    def of_sources(self) -> list[bytes]:
+        return [generators.generator_state(source) for source in self._sources]
+
+    def set_sources(self, states: list[bytes]) -> None:
+        for source, state in zip(self._sources, states, strict=False):
+            generators.set_generator_state(source, state)
+
+    def get(self) -> Any:
+        return generators.host_state(), self.of_sources()
+
+    def set(self, state: Any) -> None:
+        generators.set_state(state[0])
+        self.set_sources(state[1])
+
+
 class Cursor:
     """One epoch's batches of indices. A resumed epoch is drawn again from the same random state, and its head dropped.
 
     Like torch's samplers, it draws nothing until the first batch is asked for.
     """
 
-    def __init__(self, sampler: Any, sources: list[torch.Generator], seed: int | None) -> None:
+    def __init__(self, sampler: Any, random: RandomState, seed: int | None) -> None:
         self.start: Any = None  # the random state that the sampler began with
         self.skip = 0
         self.order = 0  # a digest of the indices drawn so far
         self.orders: deque[int] = deque()  # its value after each batch that the script has not taken yet
         self.order_at_skip = 0
-        self._sampler, self._sources, self._seed = sampler, sources, seed
+        self._sampler, self._random, self._seed = sampler, random, seed
         self._indices: Iterator[Any] | None = None
         self._drawn = 0
-
-    def random_state(self) -> Any:
-        return generators.host_state(), [generators.generator_state(source) for source in self._sources]
-
-    def set_random_state(self, state: Any) -> None:
-        generators.set_state(state[0])
-        for source, saved in zip(self._sources, state[1], strict=False):
-            generators.set_generator_state(source, saved)
 
     def begin(self) -> Iterator[Any]:
         if self._indices is None:
             if self.start is None:
-                self.start = self.random_state()
+                self.start = self._random.get()
             else:
-                self.set_random_state(self.start)
+                self._random.set(self.start)
             self._indices = iter(self._sampler)
             for _, indices in zip(range(self.skip), self._indices, strict=False):
                 self._count(indices)

@@ -13,7 +13,7 @@ from typing import Any
 from safelaunch.messages import Program
 from safelaunch.seeds import derive_seed
 
-from . import capture, link
+from . import capture, link, logger_memory
 from .seeding import seed_generators
 
 # Set with PYTHONHASHSEED when we chose that seed, which is for this interpreter and not for the script's children.
@@ -33,6 +33,8 @@ def run(program: Program) -> None:
         sys.exit("safelaunch: this worker could not reach its agent")
     seed_generators(derive_seed(agent.welcome.seed, agent.rank))
     capture.install()
+    if agent.welcome.lightning:
+        logger_memory.watch_new_loggers()
     sys.argv = [program.target, *program.arguments]
     if (directory := first_path_entry(program)) is not None:
         sys.path.insert(0, directory)

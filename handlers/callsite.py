@@ -8,6 +8,7 @@ from __future__ import annotations
 import dis
 import inspect
 import linecache
+import sys
 import sysconfig
 from types import FrameType
 
@@ -45,10 +46,12 @@ def is_break(frame: FrameType | None) -> bool:
 def opens_epoch_loop(frame: FrameType, epoch_was_read: bool) -> bool:
     """Whether the `iter(loader)` in `frame` comes before all of a step's code.
 
-    It does not in a generator that cycles for ever: that one starts inside the first step, which may already have set
-    its learning rate. A generator that only passes batches on, as a progress bar does, is a library's, or sits in a
-    loop over `loader.epoch`.
+    It does not where the iterator is made on demand, by a generator that cycles for ever or by a handler of
+    StopIteration: that is inside the first step, which may already have set its learning rate. A generator that only
+    passes batches on, as a progress bar does, is a library's, or sits in a loop over `loader.epoch`.
     """
-    if not _in_generator(frame):
+    if _in_generator(frame):
+        return _instruction(frame) == "FOR_ITER" and (epoch_was_read or frame.f_code.co_filename.startswith(_LIBRARIES))
+    if _instruction(frame) == "GET_ITER" or place(frame).partition(": ")[2].startswith("for "):
         return True
-    return _instruction(frame) == "FOR_ITER" and (epoch_was_read or frame.f_code.co_filename.startswith(_LIBRARIES))
+    return epoch_was_read and frame.f_code.co_name != "__next__" and sys.exc_info()[1] is None

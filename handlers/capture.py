@@ -16,7 +16,7 @@ from typing import Any, NoReturn
 from safelaunch import messages as m
 from safelaunch.errors import UsageError
 
-from . import faults, link, torch_adapter
+from . import binding, faults, link, torch_adapter
 
 _exit = os._exit
 _noted = False
@@ -25,8 +25,9 @@ _noted = False
 def install() -> None:
     """Patch this process. The patches do nothing where there is no link, as in a forked child."""
     os._exit = _exit_and_tell
+    binding.install()
     torch_adapter.use_error_handler(_error_handler)
-    torch_adapter.on_collective_entry(_note_handled_exception)
+    torch_adapter.on_collective_entry(note_handled_exception)
     torch_adapter.wrap_function("torch.serialization", "save", _awaited, exported_by="torch")
     for name in ("save", "async_save"):
         package = "torch.distributed.checkpoint"
@@ -125,7 +126,7 @@ def _exit_and_tell(status: int) -> NoReturn:
         _exit(status)
 
 
-def _note_handled_exception() -> None:
+def note_handled_exception() -> None:
     """A collective in an `except` block may crash the rank before the exception is ever shown."""
     global _noted
     error = sys.exc_info()[1]
@@ -144,14 +145,19 @@ def _awaited(save: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+def stop_here() -> None:
+    """Never returns. The agent ends this rank, as a failed one if it is handling an exception."""
+    if (error := sys.exc_info()[1]) is not None and faults.is_failure(error):
+        fail(error)
+    threading.Event().wait()
+
+
 def _unless_failing(save: Callable[..., Any]) -> Callable[..., Any]:
     def wrapper(*args: Any, **kwargs: Any) -> Any:
         agent = link.current()
         if agent is not None and agent.failure_pending and not kwargs.get("no_dist"):
             # The peers will never join. Returning would tell the script that its checkpoint exists.
-            if (error := sys.exc_info()[1]) is not None and faults.is_failure(error):
-                fail(error)
-            threading.Event().wait()
+            stop_here()
         return save(*args, **kwargs)
 
     return wrapper

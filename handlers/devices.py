@@ -87,7 +87,9 @@ class Devices:
     def _stage(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
         assert self._staging is not None
         device, used = views[0].device, 0
-        with self.runtime(device).stream(self._streams[device]):
+        runtime = self.runtime(device)
+        # A new thread's current device is the first, and leaving a stream's block would make a context on that one.
+        with runtime.device(device), runtime.stream(self._streams[device]):
             for view in views:
                 self.copy_to_host(self._staging[used : used + len(view)], view)
                 used += len(view)

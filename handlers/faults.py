@@ -21,6 +21,7 @@ _PEER_ERROR_TYPES = ("DistNetworkError", "DistStoreError")
 _BOOTSTRAP_FILES = {
     os.path.join(os.path.dirname(__file__), name) for name in ("bootstrap.py", "capture.py", "template.py")
 }
+_WRAPPER_FILES = os.path.join(os.path.dirname(__file__), "lightning_")
 
 
 def exit_code(error: BaseException) -> int:
@@ -89,4 +90,7 @@ def _format(error: BaseException) -> str:
     start: TracebackType | None = error.__traceback__
     while start is not None and _is_bootstrap(start.tb_frame.f_code.co_filename):
         start = start.tb_next
-    return "".join(traceback.format_exception(type(error), error, start))
+    described = traceback.TracebackException(type(error), error, start)
+    # Our wrappers around Lightning's loops would double its traceback. A last frame of ours is the fault's own.
+    described.stack[:-1] = [entry for entry in described.stack[:-1] if not entry.filename.startswith(_WRAPPER_FILES)]
+    return "".join(described.format())

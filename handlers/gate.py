@@ -9,32 +9,32 @@ import threading
 class Gate:
     """The training thread enters for an update and leaves at the commit. The control thread closes and opens.
 
-    Once the gate is closed and `updating` is false, the state stays that of `step`.
+    Once the gate is closed and `updating` is false, the state stays that of commit `serial`.
     """
 
     def __init__(self) -> None:
-        self.step = 0
+        self.serial = 0
         self.updating = False
         self._limit = math.inf
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
 
     def enter(self) -> bool:
-        """Wait until the next step may begin. False if it had begun already.
+        """Wait until the next update may begin. False if it had begun already.
 
         The wait has the agent's deadline: it opens the gate or ends this process, and so does its death.
         """
         if self.updating:
             return False
         with self._lock:
-            while self.step >= self._limit:
+            while self.serial >= self._limit:
                 self._changed.wait()
             self.updating = True
         return True
 
-    def leave(self, step: int) -> None:
+    def leave(self, serial: int) -> None:
         with self._lock:
-            self.step, self.updating = step, False
+            self.serial, self.updating = serial, False
 
     def close(self) -> None:
         self.allow(-1)
@@ -42,11 +42,11 @@ class Gate:
     def open(self) -> None:
         self.allow(math.inf)
 
-    def allow(self, step: float) -> None:
+    def allow(self, serial: float) -> None:
         with self._lock:
-            self._limit = step
+            self._limit = serial
             self._changed.notify_all()
 
     def position(self) -> tuple[int, bool]:
         with self._lock:
-            return self.step, self.updating
+            return self.serial, self.updating

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,17 +12,18 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from safelaunch import messages as m
-from safelaunch.errors import MisfitError, UsageError
+from safelaunch.errors import MisfitError, NotFiniteError
 from safelaunch.journal import Record
 from safelaunch.reader import Reader
+from safelaunch.saved import Saved
 
 from . import capture
 from .devices import Devices
-from .large import LargeState, NotFiniteError
+from .large import ChangedError, LargeState
 from .link import Link, remark
 from .loader import LoaderSlot
 from .optimizer_slot import OptimizerSlot
-from .slots import Saved, Slot
+from .slots import Slot
 from .state import State, make_slots
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -65,56 +66,83 @@ class Guard:
 class AgentGuard(Guard):
     """A guard with an agent behind it."""
 
-    def __init__(self, slots: list[Slot], agent: Link, call: int, devices: Devices) -> None:
+    def __init__(self, slots: list[Slot], agent: Link, call: int, devices: Devices, step: int = 0) -> None:
         super().__init__(slots)
+        self._step = step
         self.call = call
         self._agent, self._devices = agent, devices
         self._state = State(slots, devices)
         self._saved: Saved | None = None  # until the first update after a restore
+        self._serial = self.since = 0
         self._commits = 0
         self._next_digest = 1
         self._described: LargeState | None = None
-        self._inventory_step = 0
+        self._inventory = 0
         self._broken_off = 0
         self._committed_at = time.monotonic()
 
         self._state.capture()  # state that cannot be pickled should fail here, not after the first step
-        if call < len(agent.welcome.resume) and (checkpoint := agent.welcome.resume[call]) is not None:
-            self._restore(Path(checkpoint))
+        if (checkpoint := agent.checkpoint_for(call)) is not None:
+            self._restore(checkpoint)
         for number, loader in enumerate(self._loaders):
-            loader.connect(self._reapply, lambda bit=1 << number: self._note_break(bit))  # type: ignore[misc]
+            loader.connect(self.reapply, lambda bit=1 << number: self._note_break(bit))  # type: ignore[misc]
         self._begin_update_untraced = torch.compiler.disable(self._begin_update)
         hook = self._before_optimizer_step
         self._hooks = [s.target.register_step_pre_hook(hook) for s in slots if isinstance(s, OptimizerSlot)]
 
-        agent.journal.mark(call, self._step, self._step)
-        agent.hold(self, self._step)
+        self._mark(self._serial)
+        agent.hold(self, self._serial, self._step)
 
     def _restore(self, checkpoint: Path) -> None:
         with Reader(checkpoint, self._agent.rank) as reader:
+            self._saved = Saved.read(reader, self._agent.rank, self._agent.world_size)
             try:
-                if (then := reader.manifest.world_size) != (now := self._agent.world_size):
-                    raise MisfitError(f"it was saved with a world size of {then}, and this launch has {now}")
-                self._saved = self._state.restore(reader, self._agent.rank)
+                self._state.restore(self._saved)
             except MisfitError as error:
                 raise MisfitError(
                     f"the checkpoint {checkpoint} does not fit this script:\n  {error}\n"
-                    "Nothing was changed. Restore the script, or name another --run-dir to start afresh."
+                    "The checkpoint is untouched. Restore the script, or name another --run-dir to start afresh."
                 ) from None
-        self._step, self._resumed = reader.manifest.step, True
+        self._serial, self._step, self._resumed = reader.manifest.serial, reader.manifest.step, True
         for number, loader in enumerate(self._loaders):
-            if reader.index.broken_off >> number & 1:
+            if reader.index.broken_off >> number & 1 and not self._agent.extends(self.call):
                 loader.break_off()
         self._state.capture()
 
-    def _reapply(self) -> None:
+    def reapply(self) -> None:
+        """Put the restored small state back, if no update has begun since."""
         if self._saved is not None:
             self._state.reapply(self._saved)
+
+    def restore_again(self, saved: Saved) -> None:
+        """For a framework, whose hooks have run since the restore, and may have changed large state too."""
+        self._saved = None
+        if self._state.changed() is not None:
+            self._state.restore(saved)
+        self._state.reapply(saved)
+
+    def restore_generators(self, saved: Saved) -> None:
+        self._state.restore_generators(saved)
+
+    @contextmanager
+    def moving(self, places: Mapping[int, torch.Tensor] | None) -> Iterator[None]:
+        """Around a swap that leaves the committed values of the tensors with these ids in others. None: back home."""
+        self._devices.drain()
+        entered = self._agent.gate.enter()
+        yield
+        self._devices.drain()
+        self._state.large.redirect(places)
+        if entered:
+            self._agent.gate.leave(self._serial)
+            self._agent.update_census()
+
+    def _mark(self, began: int) -> None:
+        self._agent.journal.mark(self.call, self._serial, self._step, began, self._broken_off)
 
     def _note_break(self, bit: int) -> None:
         if not self._agent.gate.updating and self._agent.holder is self:
             self._broken_off |= bit
-            self._agent.journal.mark(self.call, self._step, self._step, self._broken_off)
+            self._mark(self._serial)
 
     def _before_optimizer_step(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
         # A closure holds the forward and backward passes, and with them the collectives that can hang.
@@ -151,25 +179,33 @@ class AgentGuard(Guard):
             if (key := self._state.large.changed(values_only=True)) is not None:
                 remark(f"the script changed {key} after protect() had restored it; load other weights before protect()")
         self._agent.gate.enter()
-        self._agent.journal.mark(self.call, self._step, self._step + 1, self._broken_off)
+        self._mark(self._serial + 1)
 
     def commit(self) -> None:
+        self.commit_as(self._step + 1)
+
+    def commit_as(self, step: int) -> None:
+        """A framework counts its own steps, and may commit one again after work that followed it."""
+        untouched = step == self._step and not self._agent.gate.updating
         self._begin_update()
         self._devices.drain()
+        untouched = untouched and self.why_dirty() is None
         for loader in self._loaders:
             loader.commit()
-        step, now = self._step + 1, time.monotonic()
+        serial, now = self._serial + 1, time.monotonic()
         parts = self._state.capture()
         self._commits += 1
         if self._state.large is not self._described or self._commits == self._next_digest:
-            self._send_inventory(step)
-        self._agent.journal.append(Record(self.call, step, self._inventory_step, now - self._committed_at, *parts))
-        self._agent.journal.mark(self.call, step, step)
-        self._step, self._committed_at, self._broken_off = step, now, 0
-        self._agent.gate.leave(step)
+            untouched = untouched and self._state.large is self._described
+            self._send_inventory(serial)
+        self._agent.journal.append(Record(self.call, serial, step, self._inventory, now - self._committed_at, *parts))
+        self._serial, self._step, self._committed_at, self._broken_off = serial, step, now, 0
+        self.since = self.since if untouched else serial
+        self._mark(serial)
+        self._agent.gate.leave(serial)
         self._agent.update_census()
 
-    def _send_inventory(self, step: int) -> None:
+    def _send_inventory(self, serial: int) -> None:
         """Full digests are the evidence for replicas. Tensors can start equal and part later, so it is renewed."""
         large, before = self._state.large, self._described
         self._described = large
@@ -184,8 +220,8 @@ class AgentGuard(Guard):
                 return
         digests = {piece.key: large.digest(piece.key) for piece in unknown}
         large.digests.update(digests)
-        self._inventory_step = step
-        self._agent.send(m.Inventory(self.call, step, large.pieces, digests))
+        self._inventory = serial
+        self._agent.send(m.Inventory(self.call, serial, large.pieces, digests))
 
     def why_dirty(self) -> str | None:
         if not self._commits:
@@ -201,14 +237,19 @@ class AgentGuard(Guard):
             written = self._state.large.write(Path(order.directory, order.file), order.keys)
         except NotFiniteError as error:
             return m.WriteFailed(order.file, f"{error} is not finite", not_finite=True)
+        except ChangedError as error:
+            return m.WriteFailed(order.file, f"{error} changed while it was being written")
         except OSError as error:
             return m.WriteFailed(order.file, error.strerror or str(error))
         except Exception as error:
             return m.WriteFailed(order.file, f"{type(error).__name__}: {error}")
         # The gate stops optimizers, but the main thread runs on and can change weights by other means.
-        if self._agent.gate.position() != (order.step, False) or self.why_dirty() is not None:
+        if self._agent.gate.updating or not self.since <= order.serial <= self._serial or self.why_dirty():
             return m.WriteFailed(order.file, "its state changed while it was being written")
         return written
+
+    def farewell(self, checkpoint: Path | None) -> None:
+        """The attempt is over, and this worker is about to be killed."""
 
     def detach(self) -> None:
         for hook in self._hooks:
@@ -221,13 +262,7 @@ def protect(**objects: object) -> Guard:
     A value is anything with `state_dict` and `load_state_dict`, a plain dict, a `torch.Generator`, a list of these,
     or None. The global generators are included. A second call ends the first one's training, and begins another.
     """
-    return guard_slots(make_slots(objects))
-
-
-def guard_slots(slots: list[Slot]) -> Guard:
+    slots = make_slots(objects)
     if (agent := capture.attach()) is None:
         return Guard(slots)
-    if agent.welcome.unprotectable is not None:
-        raise UsageError(agent.welcome.unprotectable)
-    agent.finish()
-    return AgentGuard(slots, agent, agent.calls, Devices())
+    return AgentGuard(slots, agent, agent.next_call(), Devices())

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import math
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -13,11 +12,12 @@ from typing import Literal
 import torch
 import xxhash
 
+from safelaunch.errors import NotFiniteError
 from safelaunch.messages import Piece, Written
 from safelaunch.tensorfile import FileWriter, contiguous_strides
-from safelaunch.tensors import byte_view, dtype_name, host_memory, is_dense
+from safelaunch.tensors import byte_view, dtype_name, host_memory, is_dense, is_finite
 
-from .devices import Devices
+from .devices import BLOCK_BYTES, Devices
 from .torch_adapter import is_dtensor, local_offsets, local_part, version_of
 
 SAMPLE_BYTES = 16
@@ -28,8 +28,12 @@ _OPTIMIZER_STRIDE = 31  # a prime, so that it meets each kind of tensor that an 
 _address_of = torch.Tensor.data_ptr
 
 
-class NotFiniteError(Exception):
-    pass
+class ChangedError(Exception):
+    """The tensor of this key is not what was committed."""
+
+
+def _window_start(tensor: torch.Tensor, length: int) -> int:
+    return (tensor.nbytes - length) // 32 * 16 if is_dense(tensor) else 0
 
 
 @dataclass(frozen=True)
@@ -91,7 +95,7 @@ class Windows:
             host, remote = [], []
             for tensor in group:
                 dense, length = is_dense(tensor), self.length(tensor)
-                start = (tensor.nbytes - length) // 32 * 16 if dense else 0
+                start = _window_start(tensor, length)
                 if self._devices.is_remote(tensor):
                     remote.append(byte_view(tensor)[start : start + length])
                 else:
@@ -130,6 +134,10 @@ class LargeState:
         self._samples = b""
         self.digests: dict[str, str] = {}
         self.pieces = tuple(self._describe(key, tuple(aliases[key][1:])) for key in self._held)
+        self._pieces = {piece.key: piece for piece in self.pieces}
+        starts = itertools.accumulate((piece.sampled for piece in self.pieces), initial=0)
+        self._sample_at = dict(zip(self._pieces, starts, strict=False))
+        self._elsewhere: tuple[dict[str, torch.Tensor], Windows] | None = None
 
     def _describe(self, key: str, aliases: tuple[str, ...]) -> Piece:
         whole, local = self._held[key].tensor, self._local[key]
@@ -141,6 +149,7 @@ class LargeState:
             tuple(local.shape),
             local.nbytes,
             self._windows.length(local) if key in self._sampled else 0,
+            self._held[key].kind in ("weight", "optimizer") and (local.is_floating_point() or local.is_complex()),
             aliases,
         )
 
@@ -162,9 +171,10 @@ class LargeState:
 
     def changed(self, *, values_only: bool = False) -> str | None:
         """The key of a tensor that is no longer what `stamp` saw. Safe while the training stream is stuck."""
-        if self._windows.moved():
+        windows = self._windows if self._elsewhere is None else self._elsewhere[1]
+        if windows.moved():
             return None if values_only else "a tensor's memory"
-        samples, position = self._windows.read_aside(), 0
+        samples, position = windows.read_aside(), 0
         for piece in self.pieces if samples != self._samples else ():
             if samples[position : position + piece.sampled] != self._samples[position : position + piece.sampled]:
                 return piece.key
@@ -181,32 +191,47 @@ class LargeState:
 
     def digest(self, key: str) -> str:
         digest = xxhash.xxh3_64()
-        for block in self._devices.blocks(self._local[key]):
+        for block in self._devices.blocks(self._source(key)):
             digest.update(host_memory(block))
         return digest.hexdigest()
 
     def write(self, path: Path, keys: Sequence[str]) -> Written:
+        scratch = torch.empty(BLOCK_BYTES, dtype=torch.uint8, device="cpu")
         with FileWriter(path) as file:
             for key in keys:
-                tensor = self._local[key]
-                strides = tensor.stride() if is_dense(tensor) else contiguous_strides(tensor.shape)
-                with contextlib.closing(self._checked_blocks(key)) as blocks:
-                    file.add_tensor(key, dtype_name(tensor.dtype), tensor.shape, strides, tensor.nbytes, blocks)
+                piece = self._pieces[key]
+                with contextlib.closing(self._checked_blocks(piece, scratch)) as blocks:
+                    file.add_tensor(key, piece.dtype, piece.sizes, self.strides(key), piece.nbytes, blocks)
             return file.finish()
 
-    def _checked_blocks(self, key: str) -> Generator[memoryview, None, None]:
+    def strides(self, key: str) -> tuple[int, ...]:
         tensor = self._local[key]
-        check = self._held[key].kind in ("weight", "optimizer") and (tensor.is_floating_point() or tensor.is_complex())
+        return tensor.stride() if is_dense(tensor) else contiguous_strides(tensor.shape)
+
+    def _checked_blocks(self, piece: Piece, scratch: torch.Tensor) -> Generator[memoryview, None, None]:
+        """The main thread runs on, and may swap weights in and out again. So what is checked is what is written."""
+        tensor, memory = self._source(piece.key), host_memory(scratch)
+        start, position, sample = _window_start(tensor, piece.sampled), 0, b""
         for block in self._devices.blocks(tensor):
-            if check and not _is_finite(block.view(tensor.dtype)):
-                raise NotFiniteError(key)
-            yield host_memory(block)
+            data = memory[: len(block)]
+            data[:] = host_memory(block)
+            sample += data[max(0, start - position) : max(0, start + piece.sampled - position)]
+            position += len(data)
+            if piece.finite and not is_finite(scratch[: len(data)].view(tensor.dtype)):
+                raise NotFiniteError(piece.key)
+            yield data
+        at = self._sample_at[piece.key]
+        if sample != self._samples[at : at + piece.sampled]:
+            raise ChangedError(piece.key)
 
+    def _source(self, key: str) -> torch.Tensor:
+        return self._local[key] if self._elsewhere is None else self._elsewhere[0][key]
 
-def _is_finite(values: torch.Tensor) -> bool:
-    if values.is_complex():
-        values = torch.view_as_real(values)
-    elif values.element_size() == 1:
-        values = values.float()
-    # A sum is the fastest pass. It can overflow, so only a finite one settles the matter.
-    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
+    def redirect(self, places: Mapping[int, torch.Tensor] | None) -> None:
+        """The committed values of the tensors with these ids are, for now, in other tensors. None undoes it."""
+        if places is None:
+            self._elsewhere = None
+        else:
+            sources = {key: places.get(id(item.tensor), self._local[key]) for key, item in self._held.items()}
+            sampled = [tensor for key, tensor in sources.items() if key in self._sampled]
+            self._elsewhere = sources, Windows(sampled, self._devices, SAMPLE_BYTES)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import faulthandler
 import os
+import queue
 import signal
 import socket
 import sys
@@ -11,10 +12,12 @@ import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Protocol
 
 from safelaunch import messages as m
 from safelaunch.channel import Channel
+from safelaunch.errors import UsageError
 from safelaunch.journal import Journal
 from safelaunch.text import say
 
@@ -29,10 +32,13 @@ class Holder(Protocol):
     """Protected state, as the control thread sees it."""
 
     call: int
+    since: int
 
     def why_dirty(self) -> str | None: ...
 
     def write(self, order: m.Write) -> m.Written | m.WriteFailed: ...
+
+    def farewell(self, checkpoint: Path | None) -> None: ...
 
     def detach(self) -> None: ...
 
@@ -44,7 +50,7 @@ class Link:
         self.journal = Journal(journal)
         self.gate = Gate()
         self.holder: Holder | None = None
-        self.calls = 0  # of `protect`, so far
+        self._calls = 0  # of `protect`, so far
         self.failure_pending = False
         self.failed = False
         self.release: m.Release | None = None
@@ -52,9 +58,10 @@ class Link:
         self._census: int | None = None
         self._answering = threading.RLock()
         self._switch_interval = sys.getswitchinterval()
-        self._proceed = threading.Event()
+        self._answers: queue.SimpleQueue[m.Proceed] = queue.SimpleQueue()
         self._released = threading.Event()
         self._saves = 0
+        self._idle = False
         self._saves_changed = threading.Condition()
         faulthandler.enable(crash_file, all_threads=True)
         threading.Thread(target=self._serve, name="safelaunch-control", daemon=True).start()
@@ -69,7 +76,7 @@ class Link:
         with self._answering:
             if (census := self._census) is None:
                 return
-            step, updating = self.gate.position()
+            serial, updating = self.gate.position()
             if self.holder is None:
                 dirty: str | None = "had protected nothing yet"
             else:
@@ -77,24 +84,43 @@ class Link:
             main = threading.main_thread().ident or 0
             frame = sys._current_frames().get(main)
             waiting_in = torch_adapter.waiting_in(f for f, _ in traceback.walk_stack(frame)) if frame else None
-            call = self.holder.call if self.holder else -1
-            self.send(m.Status(census, call, step, dirty, updating, waiting_in, _handled_in(main)))
+            call, since = (self.holder.call, self.holder.since) if self.holder else (-1, 0)
+            self.send(m.Status(census, call, serial, since, dirty, updating, waiting_in, _handled_in(main)))
 
-    def hold(self, holder: Holder, step: int) -> None:
+    def next_call(self) -> int:
+        """End the present call of `protect`, if there is one, and return the number of the next."""
+        if self.welcome.unprotectable is not None:
+            raise UsageError(self.welcome.unprotectable)
+        self.finish()
+        return self._calls
+
+    def checkpoint_for(self, call: int) -> Path | None:
+        name = self.welcome.resume[call] if call < len(self.welcome.resume) else None
+        return Path(name) if name is not None else None
+
+    def extends(self, call: int) -> bool:
+        """Whether this call had finished for good. Launched again with more steps, it goes on in the same epoch."""
+        return self.welcome.extending and call == len(self.welcome.resume) - 1
+
+    def hold(self, holder: Holder, serial: int, step: int) -> None:
         with self._answering:
-            self.gate.leave(step)
+            self.gate.leave(serial)
             self.holder = holder
-        self.calls += 1
+        self._calls += 1
         self.send(m.Protected(holder.call, step))
         self.update_census()
+
+    def ask(self, message: m.Finished | m.Interrupted) -> m.Proceed:
+        """Wait until the agent has saved what it can."""
+        if self.release is not None:
+            return m.Proceed()
+        self.send(message)
+        return self._answers.get()
 
     def finish(self) -> None:
         """Let the agent save the protected state one last time, and drop it."""
         if self.holder is not None:
-            self._proceed.clear()
-            if self.release is None:
-                self.send(m.Finished(self.holder.call, self.gate.step))
-                self._proceed.wait()
+            self.ask(m.Finished(self.holder.call, self.gate.serial))
             self.holder.detach()
             with self._answering:
                 self.holder = None
@@ -113,7 +139,7 @@ class Link:
         """Around a save of the script's own, which the end of the attempt then waits for."""
         with self._saves_changed:
             # SIGKILL is on its way, and would leave the file that this save replaces cut short.
-            while self.release is not None and self.release.quiet and self.holder is not None and not self.failed:
+            while self._idle and self.holder is not None:
                 self._saves_changed.wait()
             self._saves += 1
         try:
@@ -143,13 +169,14 @@ class Link:
                 self._census = message.census
                 self.update_census()
             case m.Allow():
-                self.gate.allow(message.step)
+                self.gate.allow(message.serial)
             case m.Write():
                 threading.Thread(target=self._write, args=(message,), name="safelaunch-writer", daemon=True).start()
             case m.Reopen():
+                self.failure_pending = False
                 self._reopen()
             case m.Proceed():
-                self._proceed.set()
+                self._answers.put(message)
             case m.Release():
                 self._let_go(message)
 
@@ -163,17 +190,22 @@ class Link:
         self.gate.open()
 
     def _let_go(self, release: m.Release) -> None:
-        with self._saves_changed:
-            self.release = release
+        self.release = release
         if not release.quiet:  # the script gets a signal next, and its handler may want to train on and save
             self._reopen()
         self._released.set()
-        self._proceed.set()
-        threading.Thread(target=self._report_idle, name="safelaunch-idle", daemon=True).start()
+        self._answers.put(m.Proceed())
+        threading.Thread(target=self._report_idle, args=(release,), name="safelaunch-idle", daemon=True).start()
 
-    def _report_idle(self) -> None:
+    def _report_idle(self, release: m.Release) -> None:
+        if release.quiet and (holder := self.holder) is not None and not self.failed:
+            try:
+                holder.farewell(Path(release.checkpoint) if release.checkpoint else None)
+            except Exception as error:
+                say(f"warning: rank {self.rank} could not finish its files: {type(error).__name__}: {error}")
         with self._saves_changed:
             self._saves_changed.wait_for(lambda: not self._saves)
+            self._idle = release.quiet and not self.failed
         if not self.failed:  # a failed rank is idle when its exit handlers have run, and then it exits
             self.send(m.Idle())
 

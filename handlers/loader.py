@@ -1,42 +1,24 @@
-"""`ResumableLoader`: a map-style `DataLoader` that knows its place."""
+"""`ResumableLoader`: a `DataLoader` that knows its place."""
 
 from __future__ import annotations
 
-import os
 import sys
 import weakref
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
-from safelaunch.seeds import derive_seed
+from safelaunch.saved import Saved
 
-from . import callsite, generators
-from .batches import Cursor, EpochSetter, Feed, RandomnessWatch
+from . import callsite
+from .lightning_adapter import unwrap_fabric_loader
 from .link import remark
-from .slots import Saved, Slot
-from .torch_adapter import loader_with
+from .passes import Pass, passes_over
+from .slots import Slot
 
 T = TypeVar("T")
-
-
-@dataclass(eq=False)
-class _Pass:
-    """One iteration over the loader."""
-
-    epoch: int
-    taken: int = 0  # batches of the epoch that the script has had
-    order: int = 0  # a digest of their indices
-    start: Any = None  # the random state that the sampler began with
-    sampler_epoch: int | None = None
-    over: bool = False
-    aside: bool = False  # a known peek
-    committed: int = 0  # `taken` at the last commit
-    iterator: Callable[[], object] = lambda: None
 
 
 class ResumableLoader(Generic[T]):
@@ -77,42 +59,31 @@ class ResumableLoader(Generic[T]):
         setattr(self._loader, name, value)
 
 
-class _Batches(Generic[T]):
-    def __init__(self, tracker: _Tracker, this: _Pass, cursor: Cursor, inner: Iterator[Any], tagged: bool) -> None:
-        self._tracker, self._pass, self._cursor, self._inner, self._tagged = tracker, this, cursor, inner, tagged
+class _Batches:
+    def __init__(self, tracker: _Tracker, this: Pass, inner: Iterator[Any]) -> None:
+        self._tracker, self._pass, self._inner = tracker, this, inner
 
-    def __iter__(self) -> _Batches[T]:
+    def __iter__(self) -> _Batches:
         return self
 
     def __len__(self) -> int:
-        return len(self._tracker.loader)
+        return len(self._tracker.passes.loader)
 
-    def __next__(self) -> T:
-        this = self._pass
+    def __next__(self) -> Any:
+        this, tracker = self._pass, self._tracker
         if this.over:
             raise StopIteration
-        if self._tracker.resuming and self._tracker.broken_off and not this.aside:
-            self._tracker.exhaust(this)
-            raise StopIteration
+        taken = this.taken
         try:
-            batch = next(self._inner)
+            if tracker.resuming and tracker.broken_off and not this.aside:
+                raise StopIteration
+            return tracker.deliver(next(self._inner))
         except StopIteration:
-            self._tracker.exhaust(this)
+            tracker.exhaust(this)
             raise
-        except Exception:
-            self._take()  # a script may catch a bad batch's error and go on with the next
-            raise
-        self._take()
-        if self._tagged:
-            drew, batch = batch
-            self._tracker.workers_drew |= drew
-        return batch  # type: ignore[no-any-return]
-
-    def _take(self) -> None:
-        if self._cursor.orders:
-            self._pass.taken += 1
-            self._pass.order, self._pass.start = self._cursor.orders.popleft(), self._cursor.start
-            self._tracker.touch(self._pass)
+        finally:
+            if this.taken != taken:
+                tracker.touch(this)
 
     def __del__(self) -> None:
         if not self._pass.over and callsite.is_break(sys._getframe().f_back):
@@ -123,39 +94,21 @@ class _Tracker:
     """The loader's position. It follows the iteration that fed the last commit, so a peek changes nothing."""
 
     def __init__(self, loader: DataLoader[Any], seed_batches: bool) -> None:
-        if not isinstance(loader, DataLoader):
-            raise TypeError(f"ResumableLoader needs a torch DataLoader, not a {type(loader).__name__}")
-        if isinstance(loader.dataset, IterableDataset):
-            raise TypeError("ResumableLoader needs a map-style dataset; an IterableDataset cannot be positioned")
-        self.loader = loader
-        self.seed_batches = seed_batches
-        self.seed: int | None = None
-        self.position = _Pass(0)
+        loader, self.deliver = unwrap_fabric_loader(loader)
+        self.passes = passes_over(loader, seed_batches)
+        self.position = Pass(0)
         self.resuming = False  # from a restore until the next commit or the epoch's end
-        self.had_workers = False
-        self.workers_drew = False
         self.epoch_was_read = False
         self.on_resume: Callable[[], None] = lambda: None
         self.on_break: Callable[[], None] = lambda: None
         self.broken_off = False  # the script had left the restored epoch
         self.peeks: list[str] | None = None  # where the run's first start iterated before it began to train
+        self.protected = False
+        self._replay: Pass | None = None
         self._places: list[str] = []  # where this process has iterated, until its first commit
-        self._touched: list[_Pass] = []  # the passes that have yielded since the last commit, the latest last
-        self._kept: tuple[DataLoader[Any], Feed] | None = None
-        self._kept_for: Callable[[], object] = lambda: None
+        self._touched: list[Pass] = []  # the passes that have yielded since the last commit, the latest last
 
-        self._batched = loader.batch_sampler is not None
-        self._sampler = loader.batch_sampler if self._batched else loader.sampler
-        found = (self._sampler, getattr(self._sampler, "sampler", None), loader.sampler)
-        samplers = list({id(sampler): sampler for sampler in found}.values())
-        sources = [getattr(owner, "generator", None) for owner in (loader, *samplers)]
-        self.sources = list({id(source): source for source in sources if isinstance(source, torch.Generator)}.values())
-        self._setters = []
-        for sampler in samplers:
-            if hasattr(type(sampler), "set_epoch") and hasattr(sampler, "__dict__"):
-                self._setters.append(vars(sampler).setdefault("set_epoch", EpochSetter(sampler)))
-
-    def current(self) -> _Pass:
+    def current(self) -> Pass:
         """The latest pass to have yielded that the script still holds, or else the position."""
         return next((this for this in reversed(self._touched) if this.iterator() is not None), self.position)
 
@@ -163,127 +116,84 @@ class _Tracker:
         this = self.current()
         return this.epoch + this.over
 
-    def touch(self, this: _Pass) -> None:
+    def touch(self, this: Pass) -> None:
         if not this.aside and (not self._touched or self._touched[-1] is not this):
             self._touched = [other for other in self._touched if other is not this and other.iterator()] + [this]
 
-    def exhaust(self, this: _Pass) -> None:
+    def exhaust(self, this: Pass) -> None:
+        """A pass that feeds no step, as one that evaluates on the training data, is no epoch."""
         this.over = True
-        if not this.aside:
+        trains = this.place == self.position.place or this is self._replay or not self.protected
+        if trains and not this.aside:
             self.position, self.resuming, self._touched = this, False, []
 
-    def left(self, this: _Pass) -> None:
+    def left(self, this: Pass) -> None:
         """The script has left `this` with `break`. If it fed no step it was a peek, which changes nothing.
 
         A resumed pass is no peek, though: its loop may stop at the first batch because it had reached its limit.
         """
-        if this is self.position or (self.resuming and this.committed):
+        if this is self.position or (self.resuming and this is self._replay):
             self.position.over = True
             self.resuming, self._touched = False, []
             self.on_break()
 
     def commit(self) -> int:
         """Adopt the pass that fed this step, and return how many batches the step took."""
-        if self.peeks is None and self._touched:
-            self.peeks = self._places[:-1]
         if self._touched:
             this = self.current()
-            self.position = this if this is not self.position or this in self._touched else self._touched[-1]
-            self.resuming, self._touched = False, []
+            if this not in self._touched:  # the script has dropped them all, so their epochs are over
+                this = self._touched[-1]
+                if this.over and self.position.place not in ("", this.place):
+                    this = self.position
+                this.over = True
+            if self.peeks is None:
+                self.peeks = list(self._places)
+                if this.place in self.peeks:
+                    self.peeks.remove(this.place)
+            self.position, self.resuming, self._touched = this, False, []
         taken, self.position.committed = self.position.taken - self.position.committed, self.position.taken
         return taken
 
-    def _is_known_peek(self, frame: FrameType) -> bool:
+    def _is_known_peek(self, place: str) -> bool:
         """On a resume the rest of the epoch may be empty, and a look at the data must neither fail nor use it up."""
         if self.peeks is not None and not self.resuming:
             return False
-        self._places.append(place := callsite.place(frame))
+        self._places.append(place)
         return self.peeks is not None and self._places.count(place) <= self.peeks.count(place)
 
     def iterate(self, frame: FrameType) -> Iterator[Any]:
-        position, aside = self.position, self._is_known_peek(frame)
-        replay = self.resuming and position.taken > 0 and not position.over and not aside
+        place = callsite.place(frame)
+        position, aside = self.position, self._is_known_peek(place)
+        if self.resuming and not aside and self._replay is not None and self._replay.place == place:
+            self.left(self._replay)  # the loop came round without using it up, as `zip` does to all but the shortest
+        begun = position.taken > 0 or position.deal is not None
+        replay = self.resuming and begun and not position.over and not aside
         if replay and callsite.opens_epoch_loop(frame, self.epoch_was_read):
             self.on_resume()
         if aside:
-            this = _Pass(position.epoch, aside=True)
+            this = Pass(position.epoch, aside=True)
         elif replay:
-            this = _Pass(position.epoch, position.taken, position.order, position.start, committed=position.taken)
+            this = self._replay = position.again()
         else:
-            this = _Pass(position.epoch + (position.over or position.taken > 0))
-            if position.taken > 0 and not position.over and position.iterator() is None:
+            this = Pass(position.epoch + (position.over or begun))
+            if begun and not position.over and position.iterator() is None:
                 self.left(position)
-        this.sampler_epoch = self._set_epoch(this.epoch, position.sampler_epoch if replay else None)
-
-        workers = self.loader.num_workers > 0
-        if self.seed is None:
-            self.seed = torch.initial_seed()
-        seed = (
-            derive_seed(self.seed, os.environ.get("RANK", "0"), this.epoch) if self.seed_batches and workers else None
-        )
-        cursor = Cursor(self._sampler, self.sources, seed)
-        inner, feed, fresh = self._inner(tagged=workers and seed is None)
-        feed.cursor = cursor
-        before = cursor.random_state() if replay else None
-        if replay:
-            cursor.start, cursor.skip = this.start, this.taken
-        elif fresh and self.had_workers and self.loader.persistent_workers:
-            # Starting workers draws a seed. The run that was not disturbed kept its workers, and drew none here.
-            cursor.start = cursor.random_state()
-        batches: _Batches[Any] = _Batches(self, this, cursor, iter(inner), workers and seed is None)
-        if replay:
-            cursor.begin()
-            cursor.set_random_state(before)
-            self._check_order(cursor.order_at_skip, position.order)
-        self.had_workers |= workers
+        this.place = place
+        self.passes.set_epoch(this, replay=replay)
+        beside = position.iterator() is not None and not position.over
+        batches = _Batches(self, this, self.passes.open(this, replay=replay, beside=beside))
         this.iterator = weakref.ref(batches)
-        if self._kept is not None and inner is self._kept[0]:
-            self._kept_for = weakref.ref(batches)
         return batches
-
-    def _inner(self, tagged: bool) -> tuple[DataLoader[Any], Feed, bool]:
-        """Our copy of the loader, its sampler, and whether it is new."""
-        # A peek must not reset the persistent workers under the iteration that the training loop is in.
-        busy = self._kept_for() is not None and self._kept_for() is self.position.iterator() and not self.position.over
-        if self._kept is not None and not busy:
-            return *self._kept, False
-        feed = Feed(self._sampler)
-        attributes: dict[str, Any] = {"batch_sampler" if self._batched else "sampler": feed}
-        if tagged:
-            watch = RandomnessWatch(self.loader.collate_fn, self.loader.worker_init_fn)
-            attributes.update(collate_fn=watch, worker_init_fn=watch.initialize)
-        if busy:
-            attributes["persistent_workers"] = False
-        inner = loader_with(self.loader, **attributes)
-        if inner.persistent_workers:
-            self._kept = inner, feed
-        return inner, feed, True
-
-    def _set_epoch(self, epoch: int, saved: int | None) -> int | None:
-        chosen = next((setter.by_script for setter in self._setters if setter.by_script is not None), None)
-        if saved is not None and chosen is not None and chosen != saved:
-            remark(
-                f"the script called set_epoch({chosen}) for an epoch that began with set_epoch({saved}); "
-                "take the epoch from loader.epoch, or later epochs will be shuffled differently"
-            )
-        if saved is not None or chosen is None:
-            chosen = epoch if saved is None else saved
-            for setter in self._setters:
-                setter.set(chosen)
-        return chosen
-
-    def _check_order(self, now: int, then: int) -> None:
-        if then and now != then:
-            remark(
-                "the sampler did not repeat its order after the resume, so this epoch may see a sample twice or not "
-                "at all; has the data or the batch size changed, or does the sampler keep random state of its own?"
-            )
 
 
 class LoaderSlot(Slot):
+    kind = "loader"
+
     def __init__(self, name: str, loader: ResumableLoader[Any]) -> None:
         super().__init__(name)
-        self._tracker = loader._tracker
+        self._tracker = tracker = loader._tracker
+        if not tracker.protected:  # a pass before `protect`, as for the data's mean, was no epoch
+            tracker.protected, tracker.position = True, Pass(0)
         self._first_steps: list[int] = []
 
     def connect(self, on_resume: Callable[[], None], on_break: Callable[[], None]) -> None:
@@ -295,6 +205,11 @@ class LoaderSlot(Slot):
 
     def commit(self) -> None:
         taken = self._tracker.commit()
+        if taken and self._tracker.position.over and self._tracker.position.taken > 1:
+            remark(
+                f"the script commits after its loop over `{self.name}`; a resume from such a commit starts the next "
+                "epoch, so any change of state must come before it"
+            )
         if len(self._first_steps) < 3:
             self._first_steps.append(taken)
             if self._reads_ahead():
@@ -305,35 +220,21 @@ class LoaderSlot(Slot):
         return len(steps) == 3 and steps[0] > steps[1] == steps[2] and (steps[1] > 0 or steps[0] > 1)
 
     def caveat(self) -> str | None:
-        tracker = self._tracker
-        if tracker.workers_drew:
-            return f"the workers of `{self.name}` draw random numbers; ResumableLoader(seed_batches=True) resumes them"
-        if tracker.loader.num_workers and not getattr(tracker.loader, "in_order", True):
-            return f"`{self.name}` has in_order=False, so the batches that it had handed out are not known"
         if self._reads_ahead():
             return f"the script reads from `{self.name}` ahead of its commits"
-        return None
+        return self._tracker.passes.caveat(self.name)
 
     def capture(self) -> Any:
-        at = self._tracker.position
-        return at.epoch, at.taken, at.over, at.sampler_epoch, self._tracker.had_workers, self._tracker.peeks
+        return self._tracker.passes.capture(self._tracker.position), self._tracker.peeks
 
     def capture_own(self) -> Any:
-        tracker, at = self._tracker, self._tracker.position
-        sources = [generators.generator_state(source) for source in tracker.sources]
-        return at.epoch, at.taken, at.order, at.start, tracker.seed, sources
+        return self._tracker.passes.capture_own(self._tracker.position)
 
     def restore(self, saved: Saved) -> None:
         tracker = self._tracker
-        epoch, taken, over, sampler_epoch, tracker.had_workers, tracker.peeks = saved.shared[self.name]
-        own_epoch, own_taken, order, start, tracker.seed, _ = saved.own[self.name]
-        # A rank with no record of this step has the position of another, and its own shuffle if the epoch is the same.
-        order = order if (own_epoch, own_taken) == (epoch, taken) else 0
-        start = start if own_epoch == epoch else None
-        tracker.position = _Pass(epoch, taken, order, start, sampler_epoch, over, committed=taken)
+        shared, tracker.peeks = saved.shared[self.name]
+        tracker.position = tracker.passes.restore(self.name, shared, saved.own.get(self.name), saved.resized)
         tracker.resuming = True
-        self.reapply(saved)
 
     def reapply(self, saved: Saved) -> None:
-        for source, state in zip(self._tracker.sources, saved.own[self.name][-1], strict=False):
-            generators.set_generator_state(source, state)
+        self._tracker.passes.reapply(saved.own.get(self.name))

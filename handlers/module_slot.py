@@ -9,10 +9,11 @@ from typing import Any
 import torch
 
 from safelaunch.errors import MisfitError
+from safelaunch.saved import Saved
 
 from .large import Held, is_large, is_raw
-from .slots import FULL_SCAN_EVERY, Saved, StatefulSlot
-from .torch_adapter import module_tables, plain_key, unwrap_module
+from .slots import FULL_SCAN_EVERY, StatefulSlot, load, misfit
+from .torch_adapter import ddp_of, module_tables, plain_key, unwrap_module
 
 
 class ModuleSlot(StatefulSlot):
@@ -22,10 +23,12 @@ class ModuleSlot(StatefulSlot):
     or if it holds something that is in none of them, such as extra state.
     """
 
+    kind = "module"
+
     def __init__(self, name: str, module: torch.nn.Module) -> None:
         super().__init__(name, unwrap_module(module))
         # Freeing DDP just after its last backward pass can deadlock on gloo, before the last step has been saved.
-        self._wrapped = module
+        self._ddp = ddp_of(module)
         self._tables: list[dict[str, Any]] = []
         self._entries = -1
         self._commits = 0
@@ -44,7 +47,8 @@ class ModuleSlot(StatefulSlot):
             or not all(map(operator.is_, map(dict.get, self._homes, self._names), self._values))
         ):
             self._scan()
-        return self._captured
+        # After a pass without gradients DDP skips its next broadcast of buffers, and so must a new one.
+        return *self._captured, self._ddp is None or self._ddp.require_forward_param_sync
 
     def stale(self) -> str | None:
         return self.name if sum(map(len, self._tables)) != self._entries else None
@@ -91,11 +95,11 @@ class ModuleSlot(StatefulSlot):
             if name not in names:
                 problems.append(f"{key} is not in the checkpoint")
             elif name not in self._extras and not torch.nn.parameter.is_lazy(value):
-                problems += filter(None, [saved.misfit(key, value)])
+                problems += filter(None, [misfit(saved, key, value)])
         return problems
 
     def restore(self, saved: Saved) -> None:
-        extras = self._extra_slot.saved_extras(saved, saved.shared[self.name][1])
+        extras = self._extra_slot.saved_state(saved, saved.shared[self.name][1])
         state = self.target.state_dict(keep_vars=True)
         for name, value in state.items():
             key = f"{self.name}.{plain_key(name)}"
@@ -104,15 +108,18 @@ class ModuleSlot(StatefulSlot):
             elif key in saved.buffers:
                 state[name] = saved.buffers[key]
             elif saved.reader.entry(key) is not None:
-                state[name] = saved.load(key, None if torch.nn.parameter.is_lazy(value) else value)
+                state[name] = load(saved, key, None if torch.nn.parameter.is_lazy(value) else value)
         try:
             # The large tensors are in place by now. This runs the module's own hooks, and does the rest.
             self.target.load_state_dict(state)
         except RuntimeError as error:
             raise MisfitError(f"`{self.name}` refused its saved state: {error}") from error
+        self.reapply(saved)
 
     def reapply(self, saved: Saved) -> None:
         self.capture()
+        if self._ddp is not None and not saved.resized:
+            self._ddp.require_forward_param_sync = saved.shared[self.name][2]
         with torch.no_grad():
             for key, tensor in self.buffers:
                 if key in saved.buffers:
@@ -124,7 +131,3 @@ class _Extras(StatefulSlot):
 
     def state(self) -> Any:
         return self.target._extras
-
-    def saved_extras(self, saved: Saved, captured: Any) -> dict[str, Any]:
-        extras: dict[str, Any] = self.saved_state(Saved(saved.reader, {self.name: captured}, {}, {}, saved.loaded))
-        return extras

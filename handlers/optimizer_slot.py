@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import itertools
 import json
+from collections.abc import Container
 from typing import Any
 
 import torch
 
 from safelaunch import smallstate
+from safelaunch.saved import SPLIT_SETTINGS, Saved, group_settings, load_plain
 from safelaunch.tensors import dtype_named
 
 from .large import Held, is_raw
-from .slots import FULL_SCAN_EVERY, Saved, StatefulSlot, same_objects
-from .torch_adapter import has_own_state_dict, is_dtensor
+from .slots import FULL_SCAN_EVERY, StatefulSlot, load, same_objects
+from .torch_adapter import has_own_state_dict, is_dtensor, local_optimizer
 
 _STRIDE = 64
 
@@ -23,10 +25,13 @@ _flatten = itertools.chain.from_iterable
 class OptimizerSlot(StatefulSlot):
     """Every tensor of the per-parameter state is large, however small: it changes only inside the gate."""
 
+    kind = "optimizer"
+
     def __init__(self, name: str, optimizer: torch.optim.Optimizer, parameter_names: dict[int, str]) -> None:
         super().__init__(name, optimizer)
         self._parameter_names = parameter_names
-        self._custom = has_own_state_dict(optimizer)
+        self._local = local_optimizer(optimizer)
+        self._custom = has_own_state_dict(self._local)
         self._values: list[Any] | None = None  # None: the state holds more than tensors, so it is pickled each time
         self._some: list[torch.Tensor] = []
         self._some_values: list[Any] = []
@@ -46,12 +51,16 @@ class OptimizerSlot(StatefulSlot):
         ]
 
     def state(self) -> Any:
-        state = self.target.state_dict()
-        return (
-            state
-            if self._custom
-            else {**state, "param_groups": [{"params": g["params"]} for g in state["param_groups"]]}
-        )
+        if self._custom:
+            return self._local.state_dict()
+        numbers = {id(parameter): number for number, parameter in enumerate(self._parameters())}
+        return {
+            "state": {numbers.get(id(key), key): entries for key, entries in self._local.state.items()},
+            "param_groups": [
+                {"params": [numbers[id(p)] for p in group["params"]]} for group in self.target.param_groups
+            ],
+            SPLIT_SETTINGS: True,
+        }
 
     def is_large(self, tensor: torch.Tensor) -> bool:
         return is_raw(tensor)
@@ -60,10 +69,10 @@ class OptimizerSlot(StatefulSlot):
         return Held(key, tensor, "optimizer")
 
     def _all_values(self) -> list[Any]:
-        return list(_flatten(map(dict.values, self.target.state.values())))
+        return list(_flatten(map(dict.values, self._local.state.values())))
 
     def _sample_values(self) -> list[Any]:
-        return [value for parameter in self._some for value in self.target.state.get(parameter, {}).values()]
+        return [value for parameter in self._some for value in self._local.state.get(parameter, {}).values()]
 
     def _is_as_scanned(self) -> bool:
         """Cheap, and right whenever the parameters' states change together. `stale` covers the rest."""
@@ -77,7 +86,7 @@ class OptimizerSlot(StatefulSlot):
         return same_objects(self._sample_values(), self._some_values)
 
     def _count(self) -> list[int]:
-        return [len(self.target.state), *[len(group["params"]) for group in self.target.param_groups]]
+        return [len(self._local.state), *[len(group["params"]) for group in self.target.param_groups]]
 
     def stale(self) -> str | None:
         return None if self._values is None or same_objects(self._all_values(), self._values) else self.name
@@ -90,14 +99,14 @@ class OptimizerSlot(StatefulSlot):
             if not self._custom:
                 values = self._all_values()
                 if all(value is None or (isinstance(value, torch.Tensor) and is_raw(value)) for value in values):
-                    self._some = list(self.target.state)[::_STRIDE]
+                    self._some = list(self._local.state)[::_STRIDE]
                     self._values, self._some_values = values, self._sample_values()
         # A scheduler changes these between commits, so they are copied, a tensor learning rate too.
         settings = [{**group, "params": None, "param_names": None} for group in groups]
-        return self._captured, smallstate.dumps(settings, lambda _: False)[0]
+        return self._captured, smallstate.dumps(settings, lambda _: False)[0], self._local is not self.target
 
     def misfits(self, saved: Saved) -> list[str]:
-        outline, then = self._outline(), _load_plain(saved.shared[self.name][0][2])
+        outline, then = self._outline(), load_plain(saved.shared[self.name][0][2])
         if list(map(len, then)) != list(map(len, outline)):
             return [
                 f"{self.name} has parameter groups of sizes {list(map(len, then))} in the checkpoint "
@@ -110,35 +119,44 @@ class OptimizerSlot(StatefulSlot):
         ]
 
     def restore(self, saved: Saved) -> None:
-        (names, data, _), settings = saved.shared[self.name]
-        keys, parameters = json.loads(names), self._parameters()
-        state = smallstate.loads(data, lambda number, device: self._load(saved, keys[number], device, parameters))
-        if not self._custom:
-            for group, live, values in zip(
-                state["param_groups"], self.target.param_groups, _load_settings(settings), strict=True
-            ):
-                group.update({**live, **values, "params": group["params"]})
-        self.target.load_state_dict(state)
-        if not self._custom:
-            # `load_state_dict` casts all state to its parameter's type, which rounds fp32 moments of bf16 weights.
-            for number, entries in state["state"].items():
-                for name, value in entries.items():
-                    if isinstance(value, torch.Tensor):
-                        self.target.state[parameters[number]][name] = value
+        parameters = self._parameters()
+        if self._custom:
+            self._local.load_state_dict(self._unpickle(saved, saved.shared[self.name][0][:2], None))
+        else:
+            self._restore_state(saved, parameters)
         self.reapply(saved)
 
-    def _load(self, saved: Saved, key: str, device: str, parameters: list[torch.Tensor]) -> torch.Tensor:
-        number, entry = key.removeprefix(f"{self.name}.state.").partition(".")[0], saved.reader.entry(key)
-        if not number.isdigit() or int(number) >= len(parameters) or entry is None:
-            return saved.load(key, device=device)
-        parameter = parameters[int(number)]
-        if is_dtensor(parameter) and entry.shape == parameter.shape:
-            return saved.load(key, torch.empty_like(parameter, dtype=dtype_named(entry.dtype), requires_grad=False))
-        # Step counters stay on the host. All else goes where its parameter is now.
-        return saved.load(key, device="cpu" if device == "cpu" and not entry.shape else parameter.device)
+    def _restore_state(self, saved: Saved, parameters: list[torch.Tensor]) -> None:
+        groups = self._local.param_groups
+        local = {id(p): number for number, p in enumerate(_flatten(group["params"] for group in groups))}
+        wanted = {number: local[id(p)] for number, p in enumerate(parameters) if id(p) in local}
+        state = {}
+        for captured in saved.optimizer_parts(self.name):
+            for key, entries in self._unpickle(saved, captured, wanted)["state"].items():
+                if key in wanted or not isinstance(key, int):
+                    state[key] = entries
+        packed = [{**group, "params": [local[id(p)] for p in group["params"]]} for group in groups]
+        self._local.load_state_dict({"state": {wanted.get(k, k): v for k, v in state.items()}, "param_groups": packed})
+        # `load_state_dict` casts all state to its parameter's type, which rounds fp32 moments of bf16 weights.
+        for number in wanted.keys() & state.keys():
+            live = self._local.state[parameters[number]]
+            live.update((name, value) for name, value in state[number].items() if isinstance(value, torch.Tensor))
+
+    def _unpickle(self, saved: Saved, captured: tuple[bytes, bytes], wanted: Container[int] | None) -> Any:
+        keys, parameters = json.loads(captured[0]), self._parameters()
+
+        def resolve(position: int, device: str) -> torch.Tensor:
+            number = keys[position].removeprefix(f"{self.name}.state.").partition(".")[0]
+            if not number.isdigit() or int(number) >= len(parameters):
+                return load(saved, keys[position], device=device)
+            if wanted is not None and int(number) not in wanted:
+                return torch.empty(0)
+            return _load_beside(saved, keys[position], device, parameters[int(number)])
+
+        return smallstate.loads(captured[1], resolve)
 
     def reapply(self, saved: Saved) -> None:
-        for group, values in zip(self.target.param_groups, _load_settings(saved.shared[self.name][1]), strict=False):
+        for group, values in zip(self.target.param_groups, group_settings(saved.shared[self.name][1]), strict=False):
             for key, value in values.items():
                 if isinstance(value, torch.Tensor) and isinstance(group.get(key), torch.Tensor):
                     group[key].copy_(value)  # a captured CUDA graph holds on to this very tensor
@@ -146,12 +164,13 @@ class OptimizerSlot(StatefulSlot):
                     group[key] = value
 
 
-def _load_plain(data: bytes) -> Any:
-    return smallstate.loads(data, lambda number, device: torch.empty(0))
-
-
-def _load_settings(data: bytes) -> list[dict[str, Any]]:
-    return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in _load_plain(data)]
+def _load_beside(saved: Saved, key: str, device: str, parameter: torch.Tensor) -> torch.Tensor:
+    """Load a tensor of the parameter's state: sharded as the parameter is now, and on its device."""
+    entry = saved.reader.entry(key)
+    if entry is not None and is_dtensor(parameter) and entry.shape == parameter.shape:
+        return load(saved, key, torch.empty_like(parameter, dtype=dtype_named(entry.dtype), requires_grad=False))
+    is_host_counter = device == "cpu" and entry is not None and not entry.shape
+    return load(saved, key, device="cpu" if is_host_counter else parameter.device)
 
 
 def _show(name: str | None, shape: tuple[int, ...] | None) -> str:

@@ -6,60 +6,52 @@ import json
 import operator
 import pickle
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from safelaunch import smallstate
 from safelaunch.errors import MisfitError
-from safelaunch.reader import Reader
+from safelaunch.saved import Saved
 from safelaunch.tensors import dtype_name
 
 from . import generators
-from .large import Held, is_large
+from .large import Held, is_large, is_raw
 from .torch_adapter import is_dtensor, local_offsets, local_part
 
 # Changes of structure are rare and dear to look for. Commits look this often, and at first; a census always looks.
 FULL_SCAN_EVERY = 16
 
 
-@dataclass(frozen=True)
-class Saved:
-    """What a checkpoint holds for this rank."""
+def misfit(saved: Saved, key: str, tensor: torch.Tensor) -> str | None:
+    if (entry := saved.reader.entry(key)) is not None and key not in saved.buffers:
+        found = entry.dtype, entry.shape
+    elif key in saved.buffers:
+        found = dtype_name(saved.buffers[key].dtype), tuple(saved.buffers[key].shape)
+    else:
+        return f"{key} is not in the checkpoint"
+    if found == (dtype_name(tensor.dtype), tuple(tensor.shape)):
+        return None
+    return (
+        f"{key} is {found[0]} {list(found[1])} in the checkpoint "
+        f"and {dtype_name(tensor.dtype)} {list(tensor.shape)} in the script"
+    )
 
-    reader: Reader
-    shared: dict[str, Any]
-    own: dict[str, Any]
-    buffers: dict[str, torch.Tensor]
-    loaded: dict[str, torch.Tensor] = field(default_factory=dict)
 
-    def misfit(self, key: str, tensor: torch.Tensor) -> str | None:
-        if (entry := self.reader.entry(key)) is not None:
-            found = entry.dtype, entry.shape
-        elif key in self.buffers:
-            found = dtype_name(self.buffers[key].dtype), tuple(self.buffers[key].shape)
+def load(saved: Saved, key: str, into: torch.Tensor | None = None, device: str | torch.device = "cpu") -> torch.Tensor:
+    """Read a large tensor, once: in place if `into` fits, or else into new memory."""
+    if key not in saved.loaded:
+        if into is not None and misfit(saved, key, into) is None:
+            saved.reader.read_into(key, local_part(into), local_offsets(into))
+            saved.loaded[key] = into
         else:
-            return f"{key} is not in the checkpoint"
-        if found == (dtype_name(tensor.dtype), tuple(tensor.shape)):
-            return None
-        return (
-            f"{key} is {found[0]} {list(found[1])} in the checkpoint "
-            f"and {dtype_name(tensor.dtype)} {list(tensor.shape)} in the script"
-        )
-
-    def load(self, key: str, into: torch.Tensor | None = None, device: str | torch.device = "cpu") -> torch.Tensor:
-        """Read a large tensor, once: in place if `into` fits, or else into new memory."""
-        if key not in self.loaded:
-            if into is not None and self.misfit(key, into) is None:
-                self.reader.read_into(key, local_part(into), local_offsets(into))
-                self.loaded[key] = into
-            else:
-                self.loaded[key] = self.reader.read(key).to(device)
-        return self.loaded[key]
+            saved.loaded[key] = saved.reader.read(key).to(device)
+    return saved.loaded[key]
 
 
 class Slot:
+    kind = "plain"  # tells a reader of the checkpoint what `capture` returned
+
     def __init__(self, name: str) -> None:
         self.name = name
         # A slot assigns a new list when, and only when, the tensors are others than before.
@@ -93,6 +85,8 @@ class Slot:
 
 
 class GeneratorSlot(Slot):
+    kind = "generator"
+
     def __init__(self, name: str, generator: torch.Generator) -> None:
         super().__init__(name)
         self._generator = generator
@@ -101,12 +95,14 @@ class GeneratorSlot(Slot):
         return generators.generator_state(self._generator)
 
     def reapply(self, saved: Saved) -> None:
-        if (state := saved.own.get(self.name)) is not None:
+        if (state := saved.own.get(self.name)) is not None:  # a new rank keeps the seed that the script gave it
             generators.set_generator_state(self._generator, state)
 
 
 class StatefulSlot(Slot):
     """Anything with `state_dict` and `load_state_dict`."""
+
+    kind = "stateful"
 
     def __init__(self, name: str, target: Any) -> None:
         super().__init__(name)
@@ -131,11 +127,22 @@ class StatefulSlot(Slot):
             data, tensors = smallstate.dumps(state, self.is_large)
         except (pickle.PicklingError, TypeError, AttributeError) as error:
             raise TypeError(f"the state of `{self.name}` cannot be pickled: {error}") from error
-        if not same_objects(tensors, [item.tensor for item in self.large]):
+        if len(tensors) != len(self.large) or not all(map(self._is_held, tensors, self.large)):
             keys = self._name_tensors(state, tensors)
             self._keys = json.dumps(keys).encode()
             self.large = [self.hold(key, tensor) for key, tensor in zip(keys, tensors, strict=True)]
         return self._keys, data
+
+    def _is_held(self, tensor: torch.Tensor, held: Held) -> bool:
+        """A module's `state_dict` makes new views of its parameters each time."""
+        if tensor is held.tensor:
+            return True
+        new, old = local_part(tensor), local_part(held.tensor)
+        return new.data_ptr() == old.data_ptr() and (new.dtype, new.shape, new.stride()) == (
+            old.dtype,
+            old.shape,
+            old.stride(),
+        )
 
     def _name_tensors(self, state: Any, tensors: list[torch.Tensor]) -> tuple[str, ...]:
         paths: dict[int, str] = {}
@@ -150,17 +157,17 @@ class StatefulSlot(Slot):
     def misfits(self, saved: Saved) -> list[str]:
         keys = json.loads(saved.shared[self.name][0])
         present = (item for item in self.large if item.key in keys and is_dtensor(item.tensor))
-        return [problem for item in present if (problem := saved.misfit(item.key, item.tensor))]
+        return [problem for item in present if (problem := misfit(saved, item.key, item.tensor))]
 
-    def saved_state(self, saved: Saved) -> Any:
-        keys, data = json.loads(saved.shared[self.name][0]), saved.shared[self.name][1]
-        return smallstate.loads(data, lambda number, device: self.load_large(saved, keys[number], device))
+    def saved_state(self, saved: Saved, captured: tuple[bytes, bytes]) -> Any:
+        keys = json.loads(captured[0])
+        return smallstate.loads(captured[1], lambda number, device: self.load_large(saved, keys[number], device))
 
     def load_large(self, saved: Saved, key: str, device: str) -> torch.Tensor:
         # The present tensor may share its memory with another object's, as a copy of the best weights that has not
         # been made yet. So only a DTensor, which nothing else could describe, is filled in place.
         live = next((item.tensor for item in self.large if item.key == key and is_dtensor(item.tensor)), None)
-        return saved.load(key, live, device)
+        return load(saved, key, live, device)
 
     def restore(self, saved: Saved) -> None:
         try:
@@ -169,23 +176,27 @@ class StatefulSlot(Slot):
             raise MisfitError(f"`{self.name}` refused its saved state: {type(error).__name__}: {error}") from error
 
     def reapply(self, saved: Saved) -> None:
-        self.apply(self.saved_state(saved))
+        self.apply(self.saved_state(saved, saved.shared[self.name]))
 
 
 class DictSlot(StatefulSlot):
     """A plain dictionary. Its tensors and inner dictionaries are filled in place, so other references stay good."""
 
+    # Addresses of the modules' memory. `{"best": model.state_dict()}` starts out as views of the live weights.
+    foreign: frozenset[int] = frozenset()
+
     def state(self) -> Any:
         return dict(self.target)
 
     def apply(self, state: Any) -> None:
-        _merge(self.target, state, set())
+        views = {id(tensor) for _, tensor in find_tensors(self.target, "") if storage_address(tensor) in self.foreign}
+        _merge(self.target, state, views)
 
 
 def _merge(target: MutableMapping[Any, Any], state: Mapping[Any, Any], filled: set[int]) -> None:
     for key, value in state.items():
         present = target.get(key)
-        if id(present) in filled:  # one object under two keys at the start, as from `dict.fromkeys`
+        if id(present) in filled:  # such a view, or one object under two keys, as from `dict.fromkeys`
             target[key] = value
         elif isinstance(present, MutableMapping) and isinstance(value, Mapping):
             filled.add(id(present))
@@ -209,6 +220,10 @@ def _same_kind(present: Any, value: Any) -> bool:
         and isinstance(value, torch.Tensor)
         and (present.shape, present.dtype, present.layout) == (value.shape, value.dtype, value.layout)
     )
+
+
+def storage_address(tensor: torch.Tensor) -> int:
+    return local_part(tensor).untyped_storage().data_ptr() if is_raw(tensor) else 0
 
 
 def same_objects(first: Sequence[object], second: Sequence[object]) -> bool:

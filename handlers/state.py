@@ -6,27 +6,29 @@ import json
 import operator
 import pickle
 from collections.abc import Iterator, Mapping, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
+from safelaunch.checkpoint import is_rank_key
 from safelaunch.errors import MisfitError
-from safelaunch.journal import Record
-from safelaunch.reader import Reader
-from safelaunch.tensors import dtype_name, from_bytes
+from safelaunch.saved import GLOBAL_GENERATORS, Saved
+from safelaunch.seeds import derive_seed
+from safelaunch.tensors import dtype_name
 from safelaunch.text import some
 
 from . import generators
 from .devices import Devices
 from .large import LargeState, Windows
+from .lightning_adapter import unwrap_fabric
 from .loader import LoaderSlot, ResumableLoader
 from .module_slot import ModuleSlot
 from .optimizer_slot import OptimizerSlot
-from .slots import DictSlot, GeneratorSlot, Saved, Slot, StatefulSlot
+from .seeding import seed_generators
+from .slots import DictSlot, GeneratorSlot, Slot, StatefulSlot, storage_address
 from .torch_adapter import plain_key, unwrap_module
-
-_GLOBAL_GENERATORS = "<global generators>"
 
 
 def make_slots(objects: Mapping[str, object]) -> list[Slot]:
@@ -45,7 +47,7 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
         for number, item in enumerate(value):
             yield from _leaves(f"{name}.{number}", item)
     elif value is not None:
-        yield name, value
+        yield name, unwrap_fabric(value)
 
 
 def _make_slot(name: str, value: object, parameter_names: dict[int, str]) -> Slot:
@@ -77,9 +79,9 @@ class State:
 
     def capture(self) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes]:
         """The small state, as the last fields of a `Record`. It also stamps the large state as clean."""
-        shared = {slot.name: slot.capture() for slot in self.slots}
+        shared = {slot.name: (slot.kind, slot.capture()) for slot in self.slots}
         own = {slot.name: state for slot in self.slots if (state := slot.capture_own()) is not None}
-        own[_GLOBAL_GENERATORS] = generators.global_state()
+        own[GLOBAL_GENERATORS] = generators.global_state()
         caveats = "\n".join([caveat for slot in self.slots if (caveat := slot.caveat())])
 
         large_lists = [slot.large for slot in self.slots]
@@ -103,42 +105,50 @@ class State:
         self._buffers = Windows([tensor for _, tensor in buffers], self._devices, None)
         self._table = json.dumps([(key, dtype_name(t.dtype), t.shape, t.nbytes) for key, t in buffers]).encode()
 
-    def restore(self, reader: Reader, rank: int) -> Saved:
+    def restore(self, saved: Saved) -> None:
         """Raises MisfitError before it changes anything, unless an object's own `load_state_dict` refuses."""
-        saved = _read_saved(reader, rank)
         names = {slot.name for slot in self.slots}
-        problems = [
-            f"`{name}` is in the checkpoint but not protected now" for name in saved.shared if name not in names
-        ]
-        for slot in self.slots:
-            if slot.name not in saved.shared:
+        problems = [f"`{name}` is in the checkpoint but not protected now" for name in saved.kinds if name not in names]
+        if saved.resized and (
+            own := sorted({k.partition("/")[2] for k in saved.reader.index.tensors if is_rank_key(k)})
+        ):
+            problems.append(
+                f"{some(own)} differed by rank, so it loads only on {saved.reader.manifest.world_size} ranks"
+            )
+        for slot in self.slots if not problems or not saved.resized else ():
+            if slot.name not in saved.kinds:
                 problems.append(f"`{slot.name}` is protected now but not in the checkpoint")
-            elif saved.shared[slot.name] is None and not isinstance(slot, GeneratorSlot):
+            elif saved.kinds[slot.name] != slot.kind:
                 problems.append(f"`{slot.name}` was another kind of object when the checkpoint was saved")
             else:
                 problems += slot.misfits(saved)
         if problems:
             raise MisfitError(some(problems, most=12, separator="\n  "))
-        for slot in self.slots:
-            slot.restore(saved)
-        generators.set_state(saved.own[_GLOBAL_GENERATORS])
-        return saved
+        foreign = frozenset(map(storage_address, self._module_tensors())) - {0}
+        with self._on_own_device():
+            for slot in self.slots:
+                if isinstance(slot, DictSlot):
+                    slot.foreign = foreign
+                slot.restore(saved)
+        self.restore_generators(saved)
 
     def reapply(self, saved: Saved) -> None:
-        for slot in self.slots:
-            slot.reapply(saved)
-        generators.set_state(saved.own[_GLOBAL_GENERATORS])
+        with self._on_own_device():
+            for slot in self.slots:
+                slot.reapply(saved)
+        self.restore_generators(saved)
 
+    def _module_tensors(self) -> list[torch.Tensor]:
+        modules = [slot for slot in self.slots if isinstance(slot, ModuleSlot)]
+        return [t for slot in modules for t in (*(held.tensor for held in slot.large), *(t for _, t in slot.buffers))]
 
-def _read_saved(reader: Reader, rank: int) -> Saved:
-    record = reader.record(rank)
-    shared, buffers = pickle.loads(record.shared), _buffers_of(record)
-    if (donor := reader.index.donors.get(rank)) is not None:
-        newer = reader.record(donor)
-        shared.update((name, state) for name, state in pickle.loads(newer.shared).items() if name in shared)
-        buffers.update(_buffers_of(newer))
-    return Saved(reader, shared, pickle.loads(record.own), buffers)
+    def _on_own_device(self) -> AbstractContextManager[object]:
+        """A checkpoint names only the type of a device, and a script need not have made its own the current one."""
+        device = next((tensor.device for tensor in self._module_tensors() if not tensor.is_cpu), None)
+        return nullcontext() if device is None else torch.get_device_module(device.type).device(device)
 
-
-def _buffers_of(record: Record) -> dict[str, torch.Tensor]:
-    return {key: from_bytes(data, dtype, shape) for key, dtype, shape, data in record.small_tensors()}
+    def restore_generators(self, saved: Saved) -> None:
+        if GLOBAL_GENERATORS in saved.own:
+            generators.set_state(saved.own[GLOBAL_GENERATORS])
+        else:  # a new rank must not repeat the numbers that another drew at the run's start
+            seed_generators(derive_seed(saved.reader.manifest.seed, saved.reader.rank, saved.reader.manifest.serial))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -58,6 +59,13 @@ def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:
             return module
 
 
+def ddp_of(module: torch.nn.Module) -> torch.nn.parallel.DistributedDataParallel | None:
+    import torch
+
+    inner = module._modules.get("_orig_mod", module)
+    return inner if isinstance(inner, torch.nn.parallel.DistributedDataParallel) else None
+
+
 def plain_key(key: str) -> str:
     """A state dict's key as it would be had no part of the module been compiled."""
     return key.replace(_COMPILED_PREFIX, "")
@@ -66,6 +74,19 @@ def plain_key(key: str) -> str:
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """The live dictionaries of a module's own parameters, buffers and children."""
     return module._parameters, module._buffers, module._modules
+
+
+def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    """The optimizer that holds this rank's state. ZeRO's own `state_dict` needs a collective first."""
+    module = sys.modules.get("torch.distributed.optim")
+    if module is not None and isinstance(optimizer, module.ZeroRedundancyOptimizer):
+        if getattr(optimizer, "_overlap_with_ddp", False):
+            raise TypeError(
+                "ZeroRedundancyOptimizer with overlap_with_ddp updates weights during backward; it cannot be protected"
+            )
+        local: torch.optim.Optimizer = optimizer.optim
+        return local
+    return optimizer
 
 
 def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
@@ -90,9 +111,9 @@ def failed_group() -> str | None:
     c10d = sys.modules.get(_C10D)
     for group in list(c10d._world.pg_map) if c10d else ():
         for device in group._device_types:
-            get_error = getattr(group._get_backend(device), "get_error", None)
-            if get_error is not None and get_error().name != "SUCCESS":
-                return str(group.group_name)
+            with contextlib.suppress(AttributeError, RuntimeError):  # only NCCL keeps an error state
+                if group._get_backend(device).get_error().name != "SUCCESS":
+                    return str(group.group_name)
     return None
 
 
@@ -109,6 +130,14 @@ def waiting_in(frames: Iterable[FrameType]) -> str | None:
     return None
 
 
+_collectives = 0
+
+
+def collectives_entered() -> int:
+    """Counted once `on_collective_entry` has been called."""
+    return _collectives
+
+
 def on_collective_entry(callback: Callable[[], None]) -> None:
     """Call `callback` at the start of each collective of `torch.distributed`.
 
@@ -123,7 +152,9 @@ def on_collective_entry(callback: Callable[[], None]) -> None:
 
         @functools.wraps(original)
         def rank_not_in_group(group: object) -> Any:
+            global _collectives
             if not is_compiling() and sys._getframe(1).f_code.co_name.startswith(_COLLECTIVES):
+                _collectives += 1
                 callback()
             return original(group)
 
@@ -136,12 +167,18 @@ def wrap_function(module: str, name: str, wrap: Callable[[Any], Any], exported_b
     """Replace a function in the module that defines it and in the package that exports it."""
 
     def patch(package: Any) -> None:
-        original = getattr(package, name)
+        if (original := getattr(package, name, None)) is None:
+            return
         wrapper = functools.wraps(original)(wrap(original))
         setattr(package, name, wrapper)
         setattr(sys.modules[module], name, wrapper)
 
     when_imported(exported_by, patch)
+
+
+def default_store() -> Any:
+    c10d = sys.modules[_C10D]
+    return c10d._get_default_store() if c10d.is_initialized() else None
 
 
 def without_rank_prefix(excepthook: Any) -> Any:

@@ -15,6 +15,7 @@ from typing import Any
 
 from safelaunch.messages import Prepare
 
+from .lightning_adapter import PACKAGES
 from .scan import HEAVY, Findings, scan, shadowed
 from .torch_adapter import LAZY_IMPORTS
 
@@ -63,6 +64,8 @@ class Warmth:
                 self._load(name, name.partition(".")[0], required=name == "torch")
             for name in order.preload:
                 self._load(name, name.partition(".")[0], required=True)
+            if any(package in sys.modules for package in PACKAGES):
+                self._load("safelaunch.handlers.lightning_callback", None, required=False)
             for name in (*LAZY_IMPORTS, "numpy.random", *_OURS):
                 self._load(name, None, required=False)
         if (own := shadowed(order.program)) is not None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import os
 import shlex
 import signal
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from torch.distributed.elastic import timer
@@ -51,7 +52,7 @@ class Agent(torch_adapter.ElasticAgentBase):
         self._number = job.run.next_attempt()
         self._protected = job.saver.latest is not None
         self._restart: tuple[str, float] | None = None  # the decision that led to this attempt, and the failure's time
-        self._failures: dict[int, ProcessFailure] = {}
+        self._failures: dict[int, Callable[[], ProcessFailure]] = {}
         self._tracebacks: dict[int, str] = {}
         self._closing_logs: list[threading.Thread] = []
         self._timer_file: str | None = None
@@ -66,10 +67,12 @@ class Agent(torch_adapter.ElasticAgentBase):
         self.status = status
         self._job.run.event("job_ended", self._number, f"exit status {status}", status=status)
         self._say_how_to_resume()
+        written = self._job.run.flush(_LOGS_SECONDS if self._job.loop.signals else self._job.saver.timeout)
         if status == errors.FINISHED:
             ranks = [worker.global_rank for worker in self.get_worker_group().workers]
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
-        return RunResult(WorkerState.FAILED, failures=self._failures)
+        failures = {rank: read() for rank, read in self._failures.items()} if written else {}
+        return RunResult(WorkerState.FAILED, failures=failures)
 
     def _run_attempt(self) -> int | None:
         """The job's exit status, or None to go again."""
@@ -80,15 +83,22 @@ class Agent(torch_adapter.ElasticAgentBase):
         self.begin_attempt(self._policy.restarts, self._policy.most(self._protected and self._restart is not None))
         attempt = self._attempt
         try:
-            attempt.watch()
-            self._protected |= attempt.crew.protected
-            if attempt.crew.refusal is not None:
-                return self._refuse(attempt.crew.refusal)
-            if job.loop.signals:
-                return self._drain(job.loop.signals[0])
-            if attempt.crew.failed:
-                return self._recover()
-            return errors.FINISHED
+            while True:
+                attempt.watch()
+                self._protected |= attempt.crew.protected
+                if attempt.crew.refusal is not None:
+                    return self._refuse(attempt.crew.refusal)
+                if job.loop.signals:
+                    return self._drain(job.loop.signals[0])
+                if not attempt.crew.failed:
+                    return errors.FINISHED
+                diagnosis = attempt.diagnose()
+                found, lines = self._rescue(diagnosis)
+                if not attempt.let_handlers_run(found.root_cause):
+                    return self._restart_or_give_up(found, lines, diagnosis.failed_at)
+                self._write_report(
+                    dataclasses.replace(found, decision="every rank raised; the script may catch it"), lines
+                )
         finally:
             self._end_attempt()
 
@@ -167,18 +177,16 @@ class Agent(torch_adapter.ElasticAgentBase):
         self._attempt.stop(number)
         return errors.SIGNAL_BASE + number
 
-    def _recover(self) -> int | None:
-        job, attempt = self._job, self._attempt
-        diagnosis = attempt.diagnose()
+    def _rescue(self, diagnosis: Diagnosis) -> tuple[Report, list[str]]:
         found = self._open_report(diagnosis)
-        lines: list[str] = []
-        steps_saved = 0
-        if self._protected:
-            outcome = attempt.save("failure")
-            lines = self._say_outcome(outcome)
-            found = dataclasses.replace(found, recovery=self._recovery(outcome))
-            steps_saved = self._steps_saved()
-        decision = self._policy.decide(found.root_cause, self._protected, steps_saved, attempt.seconds)
+        if not self._protected:
+            return found, []
+        outcome = self._attempt.save("failure")
+        return dataclasses.replace(found, recovery=self._recovery(outcome)), self._say_outcome(outcome)
+
+    def _restart_or_give_up(self, found: Report, lines: list[str], failed_at: float) -> int | None:
+        job, attempt = self._job, self._attempt
+        decision = self._policy.decide(found.root_cause, self._protected, self._steps_saved(), attempt.seconds)
         restart = decision.restart and not job.loop.signals
         found = dataclasses.replace(found, restarted=restart, decision=decision.reason)
         self._write_report(found, lines)
@@ -188,10 +196,9 @@ class Agent(torch_adapter.ElasticAgentBase):
         if not restart:
             say(f"giving up: {decision.reason}. The report is in {job.run.failures(self._number)}")
             if path := os.environ.get("TORCHELASTIC_ERROR_FILE"):  # for whatever launched us, as torchrun does
-                with job.run.tolerating():
-                    write_error_file(Path(path), found.root_cause.as_fault())
+                job.run.later(lambda: write_error_file(Path(path), found.root_cause.as_fault()))
             return errors.TRAINING_FAILED
-        self._restart = decision.reason, diagnosis.failed_at
+        self._restart = decision.reason, failed_at
         if self._protected:
             job.saver.refresh(job.loop)
         return None
@@ -232,11 +239,11 @@ class Agent(torch_adapter.ElasticAgentBase):
             local_rank, pid = local_ranks[failure.rank], self._attempt.crew.members[failure.rank].pid or 0
             self._tracebacks[local_rank] = failure.traceback
             path, torchs = run.error_file(self._number, failure.rank), self._logs.files.error_files.get(local_rank)
-            with run.tolerating():
-                for file in filter(None, (str(path), torchs)):
-                    if not os.path.exists(file):  # a rank that was killed could not write its own
-                        write_error_file(Path(file), failure.as_fault())
-            self._failures[failure.rank] = ProcessFailure(local_rank, pid, failure.exit_code, str(path))
+            for file in filter(None, (str(path), torchs)):
+                run.later(functools.partial(_write_if_missing, Path(file), failure.as_fault()))
+            self._failures[failure.rank] = functools.partial(
+                ProcessFailure, local_rank, pid, failure.exit_code, str(path)
+            )
         self._write_report(found, [])
         return found
 
@@ -251,8 +258,7 @@ class Agent(torch_adapter.ElasticAgentBase):
         self._attempt.crew.close()
         self._closing_logs = [thread for thread in self._closing_logs if thread.is_alive()]
         self._closing_logs.append(self._logs.close(self._tracebacks))
-        with job.run.tolerating():
-            job.loop.call(lambda: job.saver.prune(()), job.saver.timeout)
+        job.run.later(job.saver.pruning())
 
     def _say_how_to_resume(self) -> None:
         if self.status not in (errors.FINISHED, errors.BAD_USAGE) and (latest := self._job.saver.latest) is not None:
@@ -278,3 +284,9 @@ class Agent(torch_adapter.ElasticAgentBase):
         self.get_worker_group().spec.rdzv_handler.shutdown()
         for thread in self._closing_logs:
             thread.join(_LOGS_SECONDS)
+
+
+def _write_if_missing(path: Path, fault: m.Fault) -> None:
+    """A rank that was killed could not write its own traceback file."""
+    if not path.exists():
+        write_error_file(path, fault)

@@ -15,7 +15,7 @@ from safelaunch.text import say
 from . import cgroup, report
 from .census import Census
 from .crew import Crew, Member
-from .failures import Symptoms, Verdict, judge
+from .failures import Failure, Symptoms, Verdict, judge
 from .job import Job
 from .saver import Outcome
 
@@ -23,6 +23,8 @@ from .saver import Outcome
 ROOT_CAUSE_SECONDS = 2.0
 # How long a `torch.save` of the script's, and a failed rank's exit handlers, get once the rescue is over.
 FAREWELL_SECONDS = 10.0
+# On top of that, the rank that turns the checkpoint into the files that the script asked for gets time at this rate.
+_SLOW_EXPORT_BYTES_PER_SECOND = 20e6
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,9 @@ class Attempt:
         self.number = number
         self.start = job.saver.latest
         self._job, self._seed, self._on_resumed = job, seed, on_resumed
+        self._extending, job.extending = job.extending, False
+        self._shown: str | None = None
+        self._files_owed = True
         self._oom_kills = cgroup.oom_kills()
         self._census: Census | None = None
         self._tried_final: tuple[int, int] | None = None
@@ -47,8 +52,9 @@ class Attempt:
         run = self._job.run
         lineage = self.start.lineage if self.start is not None else ()
         resume = tuple(name and str(run.checkpoints / name) for name in lineage)
+        error_file, lightning = str(run.error_file(self.number, rank)), self._job.options.lightning
         return m.Welcome(
-            len(self.crew.members), self._seed, str(run.error_file(self.number, rank)), resume, run.unprotectable
+            len(self.crew.members), self._seed, error_file, resume, run.unprotectable, self._extending, lightning
         )
 
     def _on_message(self, message: m.Message) -> None:
@@ -78,13 +84,12 @@ class Attempt:
     def _save_finished(self) -> None:
         """A rank whose loop is over holds on to its state until the last step is saved, or cannot be."""
         crew = self.crew
-        position = max((member.finished.call, member.finished.step) for member in crew if member.finished)
+        position = max((member.finished.call, member.finished.serial) for member in crew if member.finished)
         furthest = max((found.call, found.began) for member in crew if (found := member.journal.progress()))
-        if (
-            position == furthest
-            and position != self._tried_final
-            and position[1] > self._job.saver.step_of(position[0])
-        ):
+        done = [found for member in crew if member.finished and (found := member.journal.progress())]
+        if any(found.began > found.serial for found in done):
+            self._job.warn("the script updated its state after its last commit(), so that state is not saved")
+        elif position == furthest and position != self._tried_final and not self._job.saver.has(*position):
             self._tried_final = position
             outcome = self.save("finished", Census(crew, False, self._job.saver.timeout))
             if crew.failed:
@@ -92,7 +97,7 @@ class Attempt:
             say(outcome.summary or f"warning: the run's last state is not saved: {outcome.problem}")
             crew.reopen()
         for member in crew:
-            if member.finished is not None and (member.finished.call, member.finished.step) <= position:
+            if member.finished is not None and (member.finished.call, member.finished.serial) <= position:
                 member.finished = None
                 crew.send(member, m.Proceed())
 
@@ -121,7 +126,8 @@ class Attempt:
 
         loop.until(known, ROOT_CAUSE_SECONDS)
         root = self._judge(census).root_cause
-        say(report.root_cause_text(root))
+        if root.message != self._shown:  # it is shown already if the script caught it for a while
+            say(report.root_cause_text(root))
         census.await_answers()
         later = self._judge(census)
         everyone = {failure.rank: failure for failure in (*later.others, later.root_cause, *later.victims)}
@@ -135,6 +141,45 @@ class Attempt:
         }
         failed_at = min(member.failed_at for member in crew if member.failed_at is not None)
         return Diagnosis(Verdict(root, victims, others, later.certain), waiting, failed_at)
+
+    def let_handlers_run(self, root: Failure) -> bool:
+        """Let interrupted ranks run their exception hooks. True if all were, and the script may be about to go on.
+
+        The job lives under torchrun if every rank catches the error, as a search over hyperparameters does.
+        """
+        crew, loop = self.crew, self._job.loop
+
+        def all_interrupted() -> bool:
+            return all(member.interrupted and member.fault and not member.fault.from_peer for member in crew)
+
+        def asked() -> bool:
+            return any(member.awaits_answer for member in crew)
+
+        def settled() -> bool:
+            return asked() or all_interrupted() or loop.hurried or not any(member.interrupted for member in crew)
+
+        deadline = time.monotonic() + FAREWELL_SECONDS + self._export_seconds()
+        while loop.until(settled, deadline - time.monotonic()) and asked():
+            for member in sorted(crew, key=lambda member: member.rank != root.rank):
+                if member.awaits_answer:
+                    crew.send(member, m.Proceed(self._checkpoint_for_files()))
+                    member.awaits_answer = self._files_owed = False
+        if not all_interrupted() or loop.signals:
+            return False
+        for member in crew:
+            member.fault, member.failed_at, member.interrupted = None, None, False
+        self._shown, self._census, self._files_owed = root.message, None, True
+        crew.reopen()
+        return True
+
+    def _export_seconds(self) -> float:
+        latest = self._job.saver.latest
+        return min(self._job.saver.timeout, latest.manifest.nbytes / _SLOW_EXPORT_BYTES_PER_SECOND) if latest else 0.0
+
+    def _checkpoint_for_files(self) -> str | None:
+        latest = self._job.saver.latest
+        call = max((found.call for member in self.crew if (found := member.journal.progress())), default=None)
+        return str(latest.path) if self._files_owed and latest is not None and latest.manifest.call == call else None
 
     def _judge(self, census: Census) -> Verdict:
         killed = any(member.exit_code == -signal.SIGKILL for member in self.crew)
@@ -161,10 +206,13 @@ class Attempt:
         crew, loop = self.crew, self._job.loop
         failure = not loop.signals or self._census is not None
         census = self._census
-        crew.release(quiet=failure)
+        crew.release(failure, self._checkpoint_for_files())
         if failure:
             heard = [member for member in crew if member.fault or census is None or census.answer(member)]
-            loop.until(lambda: loop.hurried or all(m.idle or m.channel is None for m in heard), FAREWELL_SECONDS)
+            seconds = FAREWELL_SECONDS + self._export_seconds()
+            loop.until(
+                lambda: loop.hurried or all(m.idle or m.interrupted or m.channel is None for m in heard), seconds
+            )
         if forward is not None:
             for member in crew:
                 if member.running and member.pid is not None:

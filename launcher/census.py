@@ -35,7 +35,7 @@ class Census:
         def at_rest(member: Member) -> bool:
             if (status := self.answer(member)) is None or member.fault is not None or member.finished is not None:
                 return True
-            return status.call != call or (status.step >= target and not status.updating)
+            return status.call != call or (status.serial >= target and not status.updating)
 
         if not all(at_rest(member) for member in self._crew):
             seconds = max((r.seconds for member in self._crew for r in member.journal.records()[-2:]), default=0.0)
@@ -55,7 +55,7 @@ class Census:
     def _standing(self, member: Member, call: int) -> Standing:
         records = tuple(record for record in member.journal.records() if record.call == call)
         if (status := self.answer(member)) is None:
-            return Standing(records, None, "did not answer" if member.channel is not None else "was gone")
+            return Standing(records, range(0), "did not answer" if member.channel is not None else "was gone")
         if status.dirty is not None or status.call != call:
-            return Standing(records, None, status.dirty or "was in an earlier call of protect()")
-        return Standing(records, status.step)
+            return Standing(records, range(0), status.dirty or "was in an earlier call of protect()")
+        return Standing(records, range(status.since, status.serial + 1))

@@ -13,6 +13,9 @@ from typing import NoReturn
 from safelaunch import errors
 from safelaunch.text import say
 
+_SUBCOMMANDS = ("checkpoints", "export")
+_RECORDS_SECONDS = 5.0
+
 
 def main() -> NoReturn:
     status = run(sys.argv[1:])
@@ -37,6 +40,11 @@ def run(argv: Sequence[str]) -> int:
 
 
 def _launch(argv: Sequence[str]) -> int:
+    if argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0]):
+        from . import subcommands
+
+        return subcommands.run(argv)
+
     from .agent import Agent
     from .job import Job
     from .options import parse
@@ -49,3 +57,4 @@ def _launch(argv: Sequence[str]) -> int:
         return agent.status
     finally:
         job.spawner.close()
+        job.run.flush(_RECORDS_SECONDS)

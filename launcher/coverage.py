@@ -16,13 +16,14 @@ class Standing:
     """One rank in a census."""
 
     records: tuple[Record, ...]  # of the current call of `protect`, oldest first
-    clean_at: int | None  # the step whose large state it holds and can write
+    clean: range  # the serials of the commits whose large state it holds and can write
     why_not: str = ""
 
 
 @dataclass(frozen=True)
 class Plan:
     call: int
+    serial: int
     step: int
     copies: tuple[Copies, ...]
     writers: frozenset[int]
@@ -37,29 +38,34 @@ class Uncovered:
 
 
 def choose(census: Mapping[int, Standing], evidence: Evidence, after: int = 0) -> Plan | Uncovered:
-    """The newest step beyond `after` at which clean ranks hold every piece of state."""
-    steps = sorted({s.clean_at for s in census.values() if s.clean_at is not None and s.clean_at > after}, reverse=True)
-    outcomes = []
-    for step in steps:
-        outcomes.append(plan_step(census, evidence, step))
-        if isinstance(outcomes[-1], Plan):
-            return outcomes[-1]
-    return outcomes[0] if outcomes else Uncovered(f"no rank holds a clean new step: {_explain(census, census)}")
+    """The newest step, beyond commit `after`, at which clean ranks hold every piece of state.
+
+    If that step has several commits, an exact one comes before a later one.
+    """
+    clean = {r.serial: r.step for s in census.values() for r in s.records if r.serial in s.clean and r.serial > after}
+    first: Uncovered | None = None
+    for step in sorted(set(clean.values()), reverse=True):
+        serials = sorted((serial for serial in clean if clean[serial] == step), reverse=True)
+        outcomes = [plan_commit(census, evidence, serial, step) for serial in serials]
+        if plans := [outcome for outcome in outcomes if isinstance(outcome, Plan)]:
+            return min(plans, key=lambda plan: len(plan.caveats))
+        first = first or next(outcome for outcome in outcomes if isinstance(outcome, Uncovered))
+    return first or Uncovered(f"no rank holds a clean new step: {_explain(census, census)}")
 
 
-def plan_step(census: Mapping[int, Standing], evidence: Evidence, step: int) -> Plan | Uncovered:
-    records = {rank: [r for r in standing.records if r.step <= step] for rank, standing in census.items()}
+def plan_commit(census: Mapping[int, Standing], evidence: Evidence, serial: int, step: int) -> Plan | Uncovered:
+    records = {rank: [r for r in standing.records if r.serial <= serial] for rank, standing in census.items()}
     if unknown := [rank for rank, found in records.items() if not found]:
         return Uncovered(f"what state {name_ranks(unknown)} held at step {step} is not known")
-    writers = frozenset(rank for rank, standing in census.items() if standing.clean_at == step)
+    writers = frozenset(rank for rank, standing in census.items() if serial in standing.clean)
     copies = evidence.group(records)
     for found in copies:
         if found.piece.nbytes and writers.isdisjoint(found.ranks):
             return Uncovered(f"no clean rank holds {found.piece.key} of step {step}: {_explain(census, found.ranks)}")
 
     last = {rank: found[-1] for rank, found in records.items()}
-    donor = min(rank for rank, record in last.items() if record.step == step)
-    donors = {rank: donor for rank, record in last.items() if record.step != step}
+    donor = min(rank for rank, record in last.items() if record.serial == serial)
+    donors = {rank: donor for rank, record in last.items() if record.serial != serial}
     caveats = dict.fromkeys(line for record in last.values() for line in record.caveats.decode().splitlines())
     if donors:
         text = (
@@ -67,13 +73,13 @@ def plan_step(census: Mapping[int, Standing], evidence: Evidence, step: int) -> 
             f"step, and the other small state is rank {donor}'s"
         )
         caveats[text] = None
-    return Plan(last[donor].call, step, tuple(copies), writers, last, donors, tuple(caveats))
+    return Plan(last[donor].call, serial, step, tuple(copies), writers, last, donors, tuple(caveats))
 
 
 def _explain(census: Mapping[int, Standing], ranks: Collection[int]) -> str:
     by_reason: dict[str, list[int]] = {}
     for rank in ranks:
-        by_reason.setdefault(census[rank].why_not or f"was at step {census[rank].clean_at}", []).append(rank)
+        by_reason.setdefault(census[rank].why_not or "was at another step", []).append(rank)
     return "; ".join(
         f"{name_ranks(found)} {reason.replace('was ', 'were ', 1) if len(found) > 1 else reason}"
         for reason, found in by_reason.items()

@@ -31,6 +31,8 @@ class Member:
     status: m.Status | None = None
     finished: m.Finished | None = None
     fault: m.Fault | None = None
+    interrupted: bool = False  # its fault ended a framework's loop, and has not left the script yet
+    awaits_answer: bool = False
     handling: m.Fault | None = None
     exit_code: int | None = None
     failed_at: float | None = None
@@ -91,10 +93,14 @@ class Crew:
     def reopen(self) -> None:
         self._tell_all(m.Reopen())
 
-    def release(self, quiet: bool) -> None:
-        self._tell_all(m.Release(quiet))
+    def release(self, quiet: bool, checkpoint: str | None) -> None:
+        """The lowest rank that can hear is asked to write any files that are owed from `checkpoint`."""
+        self._standing = m.Release(quiet)
+        for member in self:
+            self.send(member, m.Release(quiet, checkpoint))
+            checkpoint = checkpoint if member.channel is None or member.fault is not None else None
 
-    def _tell_all(self, message: m.Notice | m.Release | m.Reopen) -> None:
+    def _tell_all(self, message: m.Notice | m.Reopen) -> None:
         self._standing = None if isinstance(message, m.Reopen) else message
         for member in self:
             self.send(member, message)
@@ -108,6 +114,7 @@ class Crew:
                 while member.channel is not None and _readable(member.channel.socket):
                     self._receive(member.channel, member)  # its last words come first
                 member.exit_code, member.channel, member.finished = message.code, None, None
+                member.interrupted = False
                 if message.code and member.failed_at is None:
                     member.failed_at = member.left_at or time.monotonic()
 
@@ -150,7 +157,12 @@ class Crew:
     def _note(self, member: Member, message: m.Message) -> None:
         match message:
             case m.Failed():
+                if not member.interrupted:
+                    member.fault, member.failed_at = message.fault, time.monotonic()
+                member.interrupted = False
+            case m.Interrupted():
                 member.fault, member.failed_at = message.fault, time.monotonic()
+                member.interrupted = member.awaits_answer = True
             case m.Refused():
                 self.refusal = self.refusal or message.reason
             case m.Handling():

@@ -35,37 +35,37 @@ class Evidence:
     def add(self, rank: int, inventory: Inventory) -> None:
         self._inventories[rank] = [*self._inventories[rank][-SLOTS:], inventory]
         for key, digest in inventory.digests.items():
-            by_step = self._digests[rank, inventory.call, key]
-            by_step[inventory.step] = digest
-            if len(by_step) > _DIGESTS_KEPT:
-                del by_step[min(by_step)]
+            by_serial = self._digests[rank, inventory.call, key]
+            by_serial[inventory.serial] = digest
+            if len(by_serial) > _DIGESTS_KEPT:
+                del by_serial[min(by_serial)]
 
     def group(self, records: Mapping[int, Sequence[Record]]) -> list[Copies]:
         """Sort the state into sets of copies, as of each rank's last record. Every rank needs one, of the same call.
 
-        Two pieces are copies if their latest full digests of one step match, and so do their samples at the latest
-        step that both ranks recorded.
+        Two pieces are copies if their latest full digests of one commit match, and so do their samples at the latest
+        commit that both ranks recorded.
         """
-        by_step = {rank: {record.step: record for record in found} for rank, found in records.items()}
+        by_serial = {rank: {record.serial: record for record in found} for rank, found in records.items()}
         views: dict[tuple[int, int], _View] = {}
 
-        def view(rank: int, step: int) -> _View:
-            if (rank, step) not in views:
-                views[rank, step] = self._view(rank, by_step[rank][step])
-            return views[rank, step]
+        def view(rank: int, serial: int) -> _View:
+            if (rank, serial) not in views:
+                views[rank, serial] = self._view(rank, by_serial[rank][serial])
+            return views[rank, serial]
 
         def same(a: int, b: int, key: str) -> bool:
             call = records[a][-1].call
             ours, theirs = self._digests[a, call, key], self._digests[b, call, key]
-            digested, sampled = ours.keys() & theirs.keys(), by_step[a].keys() & by_step[b].keys()
+            digested, sampled = ours.keys() & theirs.keys(), by_serial[a].keys() & by_serial[b].keys()
             if not digested or not sampled or ours[max(digested)] != theirs[max(digested)]:
                 return False
             return view(a, max(sampled)).samples.get(key) == view(b, max(sampled)).samples.get(key)
 
         sets: dict[str, list[tuple[Piece, list[int]]]] = defaultdict(list)
         # The ranks that are furthest ahead come first, so that each set is judged against its newest member.
-        for rank in sorted(records, key=lambda rank: (-records[rank][-1].step, rank)):
-            for key, piece in view(rank, records[rank][-1].step).pieces.items():
+        for rank in sorted(records, key=lambda rank: (-records[rank][-1].serial, rank)):
+            for key, piece in view(rank, records[rank][-1].serial).pieces.items():
                 home = next((ranks for like, ranks in sets[key] if like == piece and same(ranks[0], rank, key)), None)
                 if home is None:
                     sets[key].append((piece, [rank]))
@@ -79,7 +79,7 @@ class Evidence:
 
     def _view(self, rank: int, record: Record) -> _View:
         wanted = (record.call, record.inventory)
-        inventory = next(found for found in self._inventories[rank] if (found.call, found.step) == wanted)
+        inventory = next(found for found in self._inventories[rank] if (found.call, found.serial) == wanted)
         samples, position = {}, 0
         for piece in inventory.pieces:
             samples[piece.key] = record.samples[position : position + piece.sampled]

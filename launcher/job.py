@@ -38,6 +38,7 @@ class Job:
             "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in options.signals),
             m.RUN_DIR_VARIABLE: str(self.run.path),
         }
+        self.extending = self.run.had_succeeded()
         self.store = Store(self.run.checkpoints, self.warn)
         start = self.store.newest()
         # A resumed run starts with the seeds of its first launch, so whatever its set-up left to chance repeats.

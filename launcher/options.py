@@ -38,6 +38,7 @@ class Options:
     rescue_timeout: float
     preload: tuple[str, ...]
     warm_start: bool
+    lightning: bool
     signals: tuple[signal.Signals, ...]
     torchrun: argparse.Namespace
 
@@ -76,7 +77,7 @@ def make_parser() -> argparse.ArgumentParser:
     except ValueError as error:
         raise UsageError(f"a PET_* variable for an on/off flag must be 0 or 1: {error}") from error
     parser.prog = "safelaunch"
-    parser.usage = "safelaunch [flags] script [the script's arguments]"
+    parser.usage = "safelaunch [flags] script [the script's arguments]\n       safelaunch {checkpoints,export} ..."
     parser.description = "A drop-in torchrun that shows the real error, rescues the training state and restarts warm."
     parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"))
 
@@ -116,6 +117,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         metavar="MODULES",
     )
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
+    add("no-lightning", "Do not protect a Lightning Trainer unless the script adds our callback.", action=check_env)
     group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
 
 
@@ -131,6 +133,7 @@ def parse(argv: Sequence[str]) -> Options:
         rescue_timeout=arguments.rescue_timeout,
         preload=arguments.preload,
         warm_start=not arguments.no_warm_start,
+        lightning=not arguments.no_lightning,
         signals=_signals(getattr(arguments, "signals_to_handle", _STOP_SIGNALS)),
         torchrun=arguments,
     )

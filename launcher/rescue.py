@@ -71,7 +71,7 @@ class Rescue:
             self._orders += 1
             self._running.append(share)
             keys = tuple(found.piece.key for found in copies)
-            self._crew.send(self._crew.members[rank], m.Write(str(self._folder), share.file, self._plan.step, keys))
+            self._crew.send(self._crew.members[rank], m.Write(str(self._folder), share.file, self._plan.serial, keys))
         if self._missing - {found for share in self._running for found in share.copies}:
             raise RescueError(self._last_problem)
 

@@ -7,11 +7,13 @@ import errno
 import fcntl
 import json
 import os
+import queue
 import re
 import socket
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from safelaunch.checkpoint import list_folders
@@ -30,12 +32,13 @@ class RunDirectory:
         self.checkpoints = path / "checkpoints"
         self.logs = path / "logs"
         self._events = path / "events" / f"{socket.gethostname()}.jsonl"
-        self._warned = False
         self._events.parent.mkdir(parents=True, exist_ok=True)
         self._lock = self._take_lock()
         for directory in (path, self.checkpoints):
             if directory.exists():
                 tempfile.TemporaryFile(dir=directory).close()
+        self._backlog: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        threading.Thread(target=self._work_off, name="safelaunch-records", daemon=True).start()
 
     @classmethod
     def open(cls, named: str | None) -> RunDirectory:
@@ -86,25 +89,45 @@ class RunDirectory:
         numbers = [folder.attempt for folder in list_folders(self.checkpoints)]
         names = (path.name for path in self.path.glob("failures/attempt-*"))
         numbers += [int(match[1]) for name in names if (match := re.fullmatch(r"attempt-(\d+)", name))]
-        for log in self._events.parent.glob("*.jsonl"):
-            numbers += map(int, re.findall(rb'"event": "attempt_started", "attempt": (\d+)', log.read_bytes()))
+        numbers += self._attempts_in_events(rb'"attempt_started", "attempt": (\d+)')
         return max(numbers, default=-1) + 1
+
+    def had_succeeded(self) -> bool:
+        """Whether the last launch ended with status 0."""
+        return self.next_attempt() - 1 in self._attempts_in_events(rb'"job_ended", "attempt": (\d+).*"status": 0}')
+
+    def _attempts_in_events(self, pattern: bytes) -> list[int]:
+        logs = self._events.parent.glob("*.jsonl")
+        return [int(number) for log in logs for number in re.findall(pattern, log.read_bytes())]
 
     def event(self, name: str, attempt: int, reason: str, **details: object) -> None:
         fields = {"format_version": EVENTS_VERSION, "time": time.time(), "event": name, "attempt": attempt}
-        with self.tolerating(), open(self._events, "a", encoding="utf-8") as log:
-            log.write(json.dumps({**fields, "reason": reason, **details}) + "\n")
+        line = json.dumps({**fields, "reason": reason, **details}) + "\n"
+
+        def append() -> None:
+            with open(self._events, "a", encoding="utf-8") as log:
+                log.write(line)
+
+        self.later(append)
 
     def write(self, path: Path, text: str) -> None:
-        with self.tolerating():
-            replace_text(path, text)
+        self.later(lambda: replace_text(path, text))
 
-    @contextlib.contextmanager
-    def tolerating(self) -> Iterator[None]:
-        """Training matters more than the record of it."""
-        try:
-            yield
-        except OSError as error:
-            if not self._warned:
-                self._warned = True
-                say(f"warning: cannot write reports and events to {self.path}: {error.strerror or error}")
+    def later(self, work: Callable[[], object]) -> None:
+        """Do it in turn on another thread. Training matters more than the record of it, and storage can hang."""
+        self._backlog.put(work)
+
+    def flush(self, seconds: float) -> bool:
+        done = threading.Event()
+        self.later(done.set)
+        return done.wait(seconds)
+
+    def _work_off(self) -> None:
+        warned = False
+        while True:
+            try:
+                self._backlog.get()()
+            except OSError as error:
+                if not warned:
+                    warned = True
+                    say(f"warning: cannot write to {self.path}: {error.strerror or error}")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 
@@ -44,26 +45,24 @@ class Saver:
         self._store, self._keep = checkpoints, keep
         self._sequence = 0
 
-    def step_of(self, call: int) -> int:
-        """The step that a restart would give the `call`th `protect`. Large, if a later call has been saved."""
-        if self.latest is None or self.latest.manifest.call < call:
-            return 0
-        return self.latest.manifest.step if self.latest.manifest.call == call else 1 << 62
+    def has(self, call: int, serial: int) -> bool:
+        """Whether a restart would begin at this commit, or beyond it."""
+        return not serial or (self.latest is not None and self.latest.position >= (call, serial))
 
     def save(self, crew: Crew, census: Census, attempt: int, reason: str) -> Outcome:
         began = time.monotonic()
         standings = census.settle()
         progress = [found for member in crew if (found := member.journal.progress()) is not None]
         call = max((found.call for found in progress), default=0)
-        finished = max((s.records[-1].step for s in standings.values() if s.records), default=0)
-        had = self.step_of(call)
-        if finished <= had:
-            return Outcome(finished, had, None, None)
-        plan = choose(standings, crew.evidence, after=had)
+        serial, finished = max(((r.serial, r.step) for s in standings.values() for r in s.records), default=(0, 0))
+        if self.has(call, serial):
+            return Outcome(finished, finished, None, None)
+        same_call = self.latest is not None and self.latest.manifest.call == call
+        after, had = (self.latest.manifest.serial, self.latest.manifest.step) if self.latest and same_call else (0, 0)
+        plan = choose(standings, crew.evidence, after)
         if isinstance(plan, Uncovered):
             return Outcome(finished, had, None, plan.reason)
-        # A finished script that is launched again with more steps should go on in the same epoch.
-        left = [p.broken_off for p in progress if (p.call, p.step) == (call, plan.step) and reason != "finished"]
+        left = [p.broken_off for p in progress if (p.call, p.serial) == (call, plan.serial)]
         broken_off = 0
         for bits in left:
             broken_off |= bits
@@ -85,6 +84,7 @@ class Saver:
         lineage = self.latest.lineage if self.latest is not None else ()
         manifest = Manifest(
             step=plan.step,
+            serial=plan.serial,
             attempt=attempt,
             world_size=len(plan.records),
             reason=reason,
@@ -117,6 +117,7 @@ class Saver:
             raise FatalError(f"{self.latest.path} is gone, and safelaunch will not start the run from scratch")
         self.latest = newest
 
-    def prune(self, in_use: tuple[str | None, ...]) -> None:
-        if self.latest is not None and self._sequence:
-            self._store.prune(self.latest, self._keep, in_use)
+    def pruning(self) -> Callable[[], None]:
+        """The work of removing what the newest checkpoint has made needless, to be done off the loop."""
+        latest = self.latest if self._sequence else None
+        return lambda: self._store.prune(latest, self._keep, ()) if latest is not None else None

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
+import os
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +26,7 @@ class Checkpoint:
 
     @property
     def position(self) -> tuple[int, int]:
-        return self.manifest.call, self.manifest.step
+        return self.manifest.call, self.manifest.serial
 
     @property
     def lineage(self) -> tuple[str | None, ...]:
@@ -39,17 +41,29 @@ class Store:
         self._skipped: set[str] = set()
 
     def newest(self) -> Checkpoint | None:
-        """The newest checkpoint whose every byte verifies. None only if the run has never committed one."""
+        with self.newest_held() as found:
+            return found
+
+    @contextlib.contextmanager
+    def newest_held(self) -> Iterator[Checkpoint | None]:
+        """The newest checkpoint whose every byte verifies, safe from pruning. None if the run never committed one."""
+        with contextlib.ExitStack() as held:
+            yield self._newest(held)
+
+    def _newest(self, held: contextlib.ExitStack) -> Checkpoint | None:
         damaged = []
         for folder in ckpt.list_folders(self.directory):
-            if folder.never_committed():
-                self._skip(folder, "its save never finished")
-                continue
             try:
+                held.enter_context(reading(folder.path))
+                if folder.never_committed():
+                    self._skip(folder, "its save never finished")
+                    continue
                 return self._verified(folder)
             except DamagedError as error:
                 self._skip(folder, str(error))
                 damaged.append(folder)
+            except FileNotFoundError:  # pruned since it was listed
+                continue
         if damaged:
             raise FatalError(
                 f"no checkpoint in {self.directory} is usable, and safelaunch will not start such a run from scratch; "
@@ -77,6 +91,8 @@ class Store:
         A damaged checkpoint neither counts nor goes: someone may want to look at it.
         """
         folders = ckpt.list_folders(self.directory)
+        if not (newest.path / ckpt.MANIFEST).exists():
+            return
         needed, kept = {*in_use, *newest.lineage}, 1
         for folder in folders[[folder.path for folder in folders].index(newest.path) + 1 :]:
             if not folder.never_committed():
@@ -90,8 +106,29 @@ class Store:
                     kept += 1
                     needed.update((folder.name, *manifest.earlier))
             if folder.name not in needed:
-                remove(folder.path)
+                with contextlib.suppress(BlockingIOError), _locked(folder.path, fcntl.LOCK_EX | fcntl.LOCK_NB):
+                    remove(folder.path)
         remove_strays(newest.path, newest.manifest.files)
+
+
+@contextlib.contextmanager
+def _locked(folder: Path, operation: int) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        try:
+            fcntl.flock(descriptor, operation)
+        except BlockingIOError:
+            raise
+        except OSError:  # this file system has no locks on folders
+            pass
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def reading(folder: Path) -> contextlib.AbstractContextManager[None]:
+    """While this is held, no agent prunes the folder."""
+    return _locked(folder, fcntl.LOCK_SH)
 
 
 def remove(folder: Path) -> None:

@@ -35,6 +35,7 @@ class FileEntry:
 @dataclass(frozen=True)
 class Manifest:
     step: int
+    serial: int  # of the commit, as in `Record`
     attempt: int
     world_size: int
     reason: str
@@ -105,6 +106,10 @@ class Folder:
 def rank_key(rank: int, key: str) -> str:
     """The key of a tensor that is not the same on all ranks."""
     return f"rank-{rank}/{key}"
+
+
+def is_rank_key(key: str) -> bool:
+    return re.match(r"rank-\d+/", key) is not None
 
 
 def record_key(rank: int) -> str:

@@ -32,3 +32,7 @@ class MisfitError(UsageError):
 
 class DamagedError(Exception):
     """A checkpoint is incomplete, or its bytes are not the ones that were written."""
+
+
+class NotFiniteError(Exception):
+    """The tensor of this key holds an infinity or a NaN, and must not."""

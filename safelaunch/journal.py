@@ -15,17 +15,18 @@ import xxhash
 # Ranks can be a step apart, and a kill can tear the slot that is being written.
 SLOTS = 4
 
-_RECORD = struct.Struct("<3qd6q")
+_RECORD = struct.Struct("<4qd6q")
 _SEAL = struct.Struct("<2Q")
-_PROGRESS = struct.Struct("<4q")
+_PROGRESS = struct.Struct("<5q")
 
 
 class Record(NamedTuple):
     """One commit. Checkpoints store it as packed here, so the layout is part of their format."""
 
     call: int
+    serial: int  # counts commits. It is the step, unless a framework also commits after validation and the like
     step: int
-    inventory: int  # the step of the `Inventory` that describes `samples`
+    inventory: int  # the serial of the `Inventory` that describes `samples`
     seconds: float  # since the commit before
     caveats: bytes  # lines of text: why a resume from here would not be exact
     own: bytes  # pickle: the state that only this rank can supply, its generators above all
@@ -35,8 +36,8 @@ class Record(NamedTuple):
     samples: bytes  # a few bytes of each large tensor
 
     def pack(self) -> bytes:
-        parts = self[4:]
-        return b"".join((_RECORD.pack(*self[:4], *map(len, parts)), *parts))
+        parts = self[5:]
+        return b"".join((_RECORD.pack(*self[:5], *map(len, parts)), *parts))
 
     def small_tensors(self) -> Iterator[tuple[str, str, tuple[int, ...], bytes]]:
         """Key, dtype, shape and bytes of each small buffer."""
@@ -49,10 +50,10 @@ class Record(NamedTuple):
     def unpack(cls, data: bytes) -> Record:
         fields = _RECORD.unpack_from(data)
         parts, position = [], _RECORD.size
-        for length in fields[4:]:
+        for length in fields[5:]:
             parts.append(data[position : position + length])
             position += length
-        return cls(*fields[:4], *parts)
+        return cls(*fields[:5], *parts)
 
 
 @dataclass(frozen=True)
@@ -60,9 +61,10 @@ class Progress:
     """What a rank did after its last commit."""
 
     call: int = 0
-    step: int = 0  # finished
-    began: int = 0  # the step whose update it last entered
-    broken_off: int = 0  # one bit per protected loader that the script has left with `break` since `step`
+    serial: int = 0
+    step: int = 0
+    began: int = 0  # the serial of the commit that it last entered the gate for
+    broken_off: int = 0  # one bit per protected loader that the script has left with `break` since then
 
 
 class Journal:
@@ -84,8 +86,8 @@ class Journal:
         self._store(self._slots[self._appended % SLOTS], seal + data)
         self._appended += 1
 
-    def mark(self, call: int, step: int, began: int, broken_off: int = 0) -> None:
-        self._store(self._progress, _PROGRESS.pack(call, step, began, broken_off))
+    def mark(self, call: int, serial: int, step: int, began: int, broken_off: int = 0) -> None:
+        self._store(self._progress, _PROGRESS.pack(call, serial, step, began, broken_off))
 
     def _store(self, descriptor: int, data: bytes) -> None:
         memory = self._maps.get(descriptor)
@@ -109,7 +111,7 @@ class Journal:
                 data = os.pread(slot, min(length, os.fstat(slot).st_size), _SEAL.size)
                 if xxhash.xxh3_64_intdigest(data) == checksum:
                     found.append(Record.unpack(data))
-        return sorted(found, key=lambda record: (record.call, record.step))
+        return sorted(found, key=lambda record: (record.call, record.serial))
 
     def close(self) -> None:
         while self.descriptors:

@@ -26,6 +26,7 @@ class Piece:
     sizes: tuple[int, ...]
     nbytes: int
     sampled: int  # how many of its bytes each commit samples
+    finite: bool = False  # whether it must be
     aliases: tuple[str, ...] = ()  # other keys of the same tensor, as with tied weights
 
 
@@ -68,16 +69,23 @@ class Protected(Message):
 
 @dataclass(frozen=True)
 class Inventory(Message):
-    """The large state from `step` on, and full digests of those pieces that were read at that step."""
+    """The large state from commit `serial` on, and full digests of those pieces that were read then."""
 
     call: int
-    step: int
+    serial: int
     pieces: tuple[Piece, ...]
     digests: dict[str, str]
 
 
 @dataclass(frozen=True)
 class Failed(Message):
+    fault: Fault
+
+
+@dataclass(frozen=True)
+class Interrupted(Message):
+    """An exception has ended a framework's loop, and the rank waits for `Proceed`. The script may yet catch it."""
+
     fault: Fault
 
 
@@ -108,8 +116,9 @@ class Status(Message):
 
     census: int
     call: int
-    step: int
-    dirty: str | None  # why this rank's large state is not that of `step`
+    serial: int
+    since: int  # the large state has not changed from this commit to `serial`
+    dirty: str | None  # why the large state is not that of `serial`
     updating: bool  # inside the gate, so it may yet commit
     waiting_in: str | None = None
     handling: Fault | None = None
@@ -135,7 +144,7 @@ class Finished(Message):
     """The rank's training loop is over. It keeps its state until `Proceed`."""
 
     call: int
-    step: int
+    serial: int
 
 
 @dataclass(frozen=True)
@@ -155,6 +164,8 @@ class Welcome(Message):
     error_file: str
     resume: tuple[str | None, ...]  # the checkpoint for each call of `protect`, in order
     unprotectable: str | None = None  # why `protect` must refuse
+    extending: bool = False  # the run had ended with success, and has been launched again
+    lightning: bool = True  # whether to protect a `Trainer` unasked
 
 
 @dataclass(frozen=True)
@@ -167,16 +178,16 @@ class Notice(Message):
 
 @dataclass(frozen=True)
 class Allow(Message):
-    """Let updates through, up to and including `step`."""
+    """Let updates through, up to and including commit `serial`."""
 
-    step: int
+    serial: int
 
 
 @dataclass(frozen=True)
 class Write(Message):
     directory: str
     file: str
-    step: int
+    serial: int
     keys: tuple[str, ...]
 
 
@@ -187,7 +198,9 @@ class Reopen(Message):
 
 @dataclass(frozen=True)
 class Proceed(Message):
-    """The answer to `Finished`."""
+    """The answer to `Finished` and `Interrupted`. `checkpoint` is for the one rank that is to write files from it."""
+
+    checkpoint: str | None = None
 
 
 @dataclass(frozen=True)
@@ -195,6 +208,7 @@ class Release(Message):
     """The attempt is over. With `quiet`, the agent has shown the error and the worker must add nothing."""
 
     quiet: bool
+    checkpoint: str | None = None  # as in `Proceed`
 
 
 # Between the agent and the template.

@@ -21,7 +21,7 @@ class Reader:
         self.folder = folder
         self.manifest = read_manifest(folder)
         self.index = read_index(folder)
-        self._rank = rank
+        self.rank = rank
         self._descriptors: dict[str, int] = {}
 
     def __enter__(self) -> Reader:
@@ -32,7 +32,7 @@ class Reader:
             os.close(self._descriptors.popitem()[1])
 
     def entry(self, key: str) -> TensorEntry | None:
-        return self.index.tensors.get(rank_key(self._rank, key)) or self.index.tensors.get(key)
+        return self.index.tensors.get(rank_key(self.rank, key)) or self.index.tensors.get(key)
 
     def record(self, rank: int) -> Record:
         packed = self.read(record_key(rank))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import math
 import sys
 
 import torch
@@ -73,3 +74,12 @@ def from_bytes(data: bytes | memoryview, dtype: str, shape: tuple[int, ...]) -> 
     tensor = torch.empty(shape, dtype=dtype_named(dtype), device="cpu")
     host_memory(tensor)[:] = data
     return tensor
+
+
+def is_finite(values: torch.Tensor) -> bool:
+    if values.is_complex():
+        values = torch.view_as_real(values)
+    elif values.element_size() == 1:
+        values = values.float()
+    # A sum is the fastest pass. It can overflow, so only a finite one settles the matter.
+    return math.isfinite(values.sum().item()) or bool(values.isfinite().all())

@@ -18,22 +18,32 @@ class Rank:
 
     def __init__(self, rig, rank, checkpoint):
         self.rank, self.world_size, self.evidence = rank, rig.world_size, rig.evidence
-        self.welcome = m.Welcome(rig.world_size, 0, "", (checkpoint and str(checkpoint),))
+        self.checkpoint = checkpoint
         self.journal, self.gate, self.holder = Journal.create(), Gate(), None
 
     def send(self, message):
         self.evidence.add(self.rank, message)
 
-    def hold(self, holder, step):
+    def hold(self, holder, serial, step):
         self.holder = holder
-        self.gate.leave(step)
+        self.gate.leave(serial)
+
+    def extends(self, call):
+        return False
+
+    def checkpoint_for(self, call):
+        return self.checkpoint
 
     def update_census(self):
         pass
 
     def standing(self):
         dirty = "was updating" if self.gate.updating else self.holder.why_dirty()
-        return Standing(tuple(self.journal.records()), None if dirty else self.gate.step, dirty or "")
+        return Standing(
+            tuple(self.journal.records()),
+            range(0) if dirty else range(self.holder.since, self.gate.serial + 1),
+            dirty or "",
+        )
 
 
 class Rig:
@@ -56,10 +66,12 @@ class Rig:
         commit.begin(folder)
         shares = []
         for rank, copies in share_out([c for c in plan.copies if c.piece.nbytes], plan.writers).items():
-            order = m.Write(str(folder), f"__{rank}_0.distcp", plan.step, tuple(c.piece.key for c in copies))
+            order = m.Write(str(folder), f"__{rank}_0.distcp", plan.serial, tuple(c.piece.key for c in copies))
             written = self.ranks[rank].holder.write(order)
             assert isinstance(written, m.Written), written
             shares.append(Share(rank, order.file, copies, 0.0, written))
-        manifest = Manifest(plan.step, 0, len(self.ranks), "test", not plan.caveats, plan.caveats, 0, 0, (), "", {})
+        manifest = Manifest(
+            plan.step, plan.serial, 0, len(self.ranks), "test", not plan.caveats, plan.caveats, 0, 0, (), "", {}
+        )
         commit.finish(folder, plan, shares, manifest, 0)
         return folder

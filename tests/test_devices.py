@@ -41,6 +41,9 @@ class Simulated(devices.Devices):
     def runtime(self, device):
         return self
 
+    def device(self, device):
+        return contextlib.nullcontext()
+
     def current_stream(self, device=None):
         return getattr(self._local, "stream", self.training)
 

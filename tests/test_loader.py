@@ -8,7 +8,7 @@ from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampl
 
 from safelaunch.handlers import ResumableLoader, generators, link, protect
 from safelaunch.handlers.loader import LoaderSlot
-from safelaunch.handlers.slots import Saved
+from safelaunch.saved import Saved
 
 SIZE, EPOCHS = 12, 3
 
@@ -56,7 +56,7 @@ class Run:
         self.slot, self.records = LoaderSlot("loader", self.loader), []
         if record is not None:
             shared, own, random_state = pickle.loads(record)
-            self.slot.restore(Saved(None, {"loader": shared}, {"loader": own}, {}))
+            self.slot.restore(Saved(None, {}, {"loader": shared}, {"loader": own}, {}))
             self.slot.connect(lambda: generators.set_state(random_state), lambda: None)
             generators.set_state(random_state)
 
@@ -127,7 +127,10 @@ def test_it_stands_in_for_the_loader_without_the_launcher():
     for _ in loader:
         guard.commit()
         break
-    assert (guard.step, guard.resumed, loader.epoch, list(loader), loader.epoch) == (1, False, 1, [10, 35, 21], 2)
+    assert (guard.step, guard.resumed, loader.epoch) == (1, False, 1)
+    assert (list(loader), loader.epoch) == ([10, 35, 21], 1)  # a pass that feeds no step is no epoch
+    unprotected = ResumableLoader(plain)
+    assert (list(unprotected), unprotected.epoch) == ([10, 35, 21], 1)
 
 
 def test_the_scripts_own_set_epoch_wins():
@@ -165,3 +168,59 @@ def test_what_cannot_be_protected_is_named():
         protect(data=DataLoader(Numbers()))
     with pytest.raises(TypeError, match=r"`step` is a int.*keep it in a dict"):
         protect(step=0)
+
+
+def evaluating(run, seen):
+    for epoch in range(run.loader.epoch, EPOCHS):
+        for batch in run.loader:
+            seen.append((epoch, batch.tolist()))
+            run.commit()
+        assert sum(map(len, run.loader)) == SIZE
+
+
+def zipped(run, seen):
+    for epoch in range(run.loader.epoch, EPOCHS):
+        # The counter ends first, so the loader is never exhausted.
+        for _, batch in zip(range(3 - len(seen) % 3 if seen and seen[-1][0] == epoch else 3), run.loader, strict=False):
+            seen.append((epoch, batch.tolist()))
+            run.commit()
+
+
+def on_demand(run, seen):
+    batches = iter(())
+    while len(seen) < 9:
+        noise = torch.rand(1).item()
+        try:
+            batch = next(batches)
+        except StopIteration:
+            batches = iter(run.loader)
+            if (batch := next(batches, None)) is None:
+                batch = next(batches := iter(run.loader))
+        seen.append((noise, batch.tolist()))
+        run.commit()
+
+
+def sampling_in_the_first_step(run, seen):
+    for epoch in range(run.loader.epoch, EPOCHS):
+        for batch in run.loader:
+            if not seen:
+                next(iter(run.loader))
+            seen.append((epoch, batch.tolist()))
+            run.commit()
+
+
+def one_batch_of_each_epoch(run, seen):
+    while len(seen) < 4:
+        seen.append(next(iter(run.loader)).tolist())
+        run.commit()
+
+
+@pytest.mark.parametrize("loop", [evaluating, zipped, on_demand, sampling_in_the_first_step, one_batch_of_each_epoch])
+def test_loops_of_other_shapes_resume_from_every_step(loop):
+    whole, expected = Run(LOADERS["shuffled"](Numbers())), []
+    loop(whole, expected)
+    assert len(expected) == (4 if loop is one_batch_of_each_epoch else 9)
+    for done, record in enumerate(whole.records, 1):
+        seen = expected[:done]
+        loop(Run(LOADERS["shuffled"](Numbers()), record), seen)
+        assert seen == expected, done

@@ -183,3 +183,23 @@ def test_a_script_behind_a_shell_wrapper_is_protected(tmp_path, undisturbed):
     assert result.succeeded().finals() == undisturbed("steps.py")
     assert result.stderr.count("ValueError: planted") == 1
     assert [manifest(folder)["step"] for folder in result.checkpoints()] == [3, 12]
+
+
+def test_a_failure_after_the_last_save_does_not_train_past_the_limit(tmp_path):
+    script = write_script(
+        tmp_path,
+        """
+        from torch.utils.data import DataLoader
+        from safelaunch.handlers import ResumableLoader, protect
+        loader = ResumableLoader(DataLoader(range(10)))
+        guard = protect(loader=loader)
+        for batch in loader:
+            guard.commit()
+            if guard.step >= 3:
+                break
+        protect()  # saves the first phase as finished
+        print(guard.step)
+        assert guard.resumed
+        """,
+    )
+    assert launch(tmp_path, script).succeeded().stdout == "3\n3\n"

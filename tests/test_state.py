@@ -16,7 +16,9 @@ from torch import nn
 from safelaunch import checkpoint
 from safelaunch.errors import MisfitError
 from safelaunch.handlers import generators, link
+from safelaunch.handlers.devices import Devices
 from safelaunch.launcher.coverage import Uncovered
+from safelaunch.messages import Write
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -297,3 +299,28 @@ def test_a_checkpoint_of_format_version_1_still_opens(tmp_path):
     fresh = launch(tmp_path, "--nproc-per-node=2", SCRIPTS / "fixture.py", 6).succeeded()
     assert "resumed at step 3" in resumed.stderr
     assert resumed.stdout == fresh.stdout != ""
+
+
+def test_a_dict_that_starts_as_a_view_of_the_weights_does_not_overwrite_them(tmp_path):
+    rig, model = Rig(tmp_path), nn.Linear(2, 2)
+    state = {"best": copy.deepcopy(model.state_dict())}
+    nn.init.ones_(model.weight)
+    rig.protect(model=model, state=state).commit()
+    again = nn.Linear(2, 2)
+    Rig(tmp_path, rig.save()).protect(model=again, state=(restored := {"best": again.state_dict()}))
+    assert_same([again.state_dict(), restored], [model.state_dict(), state])
+
+
+def test_a_swap_that_is_undone_during_the_write_is_noticed(tmp_path):
+    rig, model, devices = Rig(tmp_path), nn.Linear(9, 9, bias=False), Devices()
+    guard, blocks = rig.protect(devices, model=model), devices.blocks
+    guard.commit()
+
+    def swapped_meanwhile(tensor):
+        model.weight.data.neg_()
+        yield from blocks(tensor)
+        model.weight.data.neg_()
+
+    devices.blocks = swapped_meanwhile
+    failure = guard.write(Write(str(tmp_path), "file", 1, ("model.weight",)))
+    assert failure.reason == "model.weight changed while it was being written"

@@ -1,0 +1,92 @@
+"""The callback that puts a Lightning `Trainer` under our protection."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from . import binding, capture
+from . import lightning_adapter as adapter
+from .guard import AgentGuard
+from .lightning_fit import ProtectedFit
+from .lightning_session import Session
+from .link import remark
+
+
+def _packages() -> list[str]:
+    if imported := [package for package in adapter.PACKAGES if package in sys.modules]:
+        return imported
+    return ["lightning.pytorch" if importlib.util.find_spec("lightning") else "pytorch_lightning"]
+
+
+if TYPE_CHECKING:
+    _Callback = object
+else:  # a trainer of either package takes it
+    _Callback = type("Callback", tuple(importlib.import_module(package).Callback for package in _packages()), {})
+
+
+class SafeLaunchCallback(_Callback):
+    """safelaunch adds this to every `Trainer` by itself. Add it by hand for `seed_batches`, or for another launcher.
+
+    Without the agent it prints an exception at once, keeps the save-on-exception hooks out of their collectives, and
+    binds the device. With `seed_batches`, loader workers are seeded for each batch, so random augmentation resumes.
+    """
+
+    def __init__(self, *, seed_batches: bool = False) -> None:
+        self.seed_batches = seed_batches
+        binding.install()
+        for package in _packages():
+            adapter.patch_package(package, _run)
+
+    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        binding.install()
+        if (device := trainer.strategy.root_device).type == "cuda":
+            torch.cuda.set_device(device)
+        if (session := adapter.session_of(trainer)) is None:
+            # The callback was pickled and sent here, as Ray may do, so `fit` began before we could patch it.
+            adapter.patch_package(adapter.package_of(trainer), _run)
+            Session(trainer)
+        elif isinstance(session, ProtectedFit):
+            session.after_setup()
+
+    def on_train_batch_end(self, trainer: Any, *args: Any) -> None:
+        if isinstance(session := adapter.session_of(trainer), ProtectedFit):
+            session.after_callbacks()
+
+
+def _run(original: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any = None, **kwargs: Any) -> Any:
+    ours = [callback for callback in trainer.callbacks if isinstance(callback, SafeLaunchCallback)]
+    if isinstance(earlier := adapter.session_of(trainer), Session):
+        earlier.close()
+    if not ours:
+        return original(trainer, model, ckpt_path, **kwargs)
+    agent = capture.attach()
+    if agent is None or trainer.state.fn != "fit" or adapter.is_tuning(trainer):
+        session = Session(trainer)
+    elif (reason := _why_unprotected(trainer, agent.holder)) is not None:
+        remark(f"{reason}, so this fit will not resume by itself; failures are still reported")
+        session = Session(trainer)
+    else:
+        session = ProtectedFit(trainer, agent, any(callback.seed_batches for callback in ours))
+        if session.checkpoint is not None:  # the run's own is newer than whatever the script started from
+            ckpt_path = None
+    # After an exception the session stays, for the hooks and for the script's own handler.
+    result = original(trainer, model, ckpt_path, **kwargs)
+    session.close()
+    return result
+
+
+def _why_unprotected(trainer: Any, holder: object) -> str | None:
+    strategies, strategy = adapter.part(trainer, "strategies"), trainer.strategy
+    known = strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy
+    foreign = strategies.DeepSpeedStrategy, strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy
+    if not isinstance(strategy, known) or isinstance(strategy, foreign) or adapter.starts_own_processes(trainer):
+        return f"safelaunch cannot protect {type(strategy).__name__} yet"
+    if type(holder) is AgentGuard:
+        return "the script has called protect() itself"
+    return None

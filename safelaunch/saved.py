@@ -1,0 +1,105 @@
+"""One rank's share of a checkpoint, taken apart by protected object."""
+
+from __future__ import annotations
+
+import json
+import pickle
+from collections import OrderedDict
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from . import smallstate
+from .journal import Record
+from .reader import Reader
+from .tensors import from_bytes
+
+GLOBAL_GENERATORS = "<global generators>"
+
+
+@dataclass(frozen=True)
+class Saved:
+    reader: Reader
+    kinds: dict[str, str]  # of each object's slot
+    shared: dict[str, Any]
+    own: dict[str, Any]  # empty for a rank that the saved run did not have
+    buffers: dict[str, torch.Tensor]
+    resized: bool = False  # whether the world size is another now
+    loaded: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, reader: Reader, rank: int, world_size: int | None = None) -> Saved:
+        then = reader.manifest.world_size
+        source = rank if rank < then else 0
+        record = reader.record(source)
+        tagged, buffers = pickle.loads(record.shared), _buffers_of(record)
+        if (donor := reader.index.donors.get(source)) is not None:
+            newer = reader.record(donor)
+            tagged.update((name, state) for name, state in pickle.loads(newer.shared).items() if name in tagged)
+            buffers.update(_buffers_of(newer))
+        kinds = {name: kind for name, (kind, _) in tagged.items()}
+        shared = {name: state for name, (_, state) in tagged.items()}
+        own = pickle.loads(record.own) if rank < then else {}
+        return cls(reader, kinds, shared, own, buffers, world_size not in (None, then))
+
+    def host_state(self, name: str) -> Any:
+        """The object's `state_dict`, read whole onto the host."""
+        kind, state = self.kinds[name], self.shared[name]
+        if kind == "module":
+            extras = self._unpickle(state[1])
+            return OrderedDict((key, self._entry(name, key, extras)) for key in json.loads(state[0]))
+        if kind == "optimizer":
+            return self._optimizer_state(name)
+        return self._unpickle(state) if kind == "stateful" else state
+
+    def _entry(self, name: str, key: str, extras: dict[str, Any]) -> Any:
+        if key in extras:
+            return extras[key]
+        return self.buffers[full] if (full := f"{name}.{key}") in self.buffers else self._whole(full)
+
+    def _optimizer_state(self, name: str) -> Any:
+        parts = [self._unpickle(captured) for captured in self.optimizer_parts(name)]
+        state = parts[0]
+        for part in parts[1:]:
+            state["state"].update(part["state"])
+        if state.pop(SPLIT_SETTINGS, False):
+            for group, values in zip(state["param_groups"], group_settings(self.shared[name][1]), strict=True):
+                group.update(values)
+        return state
+
+    def optimizer_parts(self, name: str) -> list[tuple[bytes, bytes]]:
+        """The optimizer's pickled state. ZeRO gives each rank other parameters, so there all ranks' are needed."""
+        if not self.shared[name][2]:
+            return [self.shared[name][0][:2]]
+        records = map(self.reader.record, range(self.reader.manifest.world_size))
+        return [pickle.loads(record.shared)[name][1][0][:2] for record in records]
+
+    def _unpickle(self, captured: tuple[bytes, bytes]) -> Any:
+        keys = json.loads(captured[0])
+        return smallstate.loads(captured[1], lambda number, _: self._whole(keys[number]), on_host=True)
+
+    def _whole(self, key: str) -> torch.Tensor:
+        entry = self.reader.entry(key)
+        # Tied weights are stored once, and should come back as one tensor.
+        place = f"{entry.chunks[0].file}@{entry.chunks[0].data}" if entry is not None and entry.chunks else key
+        if place not in self.loaded:
+            self.loaded[place] = self.reader.read(key)
+        return self.loaded[place]
+
+
+# In an optimizer's pickled state: its groups' settings are kept apart, since they change between commits.
+SPLIT_SETTINGS = "<settings apart>"
+
+
+def load_plain(data: bytes) -> Any:
+    """A pickle of small state that refers to no large tensor."""
+    return smallstate.loads(data, lambda number, device: torch.empty(0))
+
+
+def group_settings(data: bytes) -> list[dict[str, Any]]:
+    return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in load_plain(data)]
+
+
+def _buffers_of(record: Record) -> dict[str, torch.Tensor]:
+    return {key: from_bytes(data, dtype, shape) for key, dtype, shape, data in record.small_tensors()}
