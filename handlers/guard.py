@@ -103,6 +103,9 @@ class AgentGuard(Guard):
                     f"the checkpoint {checkpoint} does not fit this script:\n  {error}\n"
                     "The checkpoint is untouched. Restore the script, or name another --run-dir to start afresh."
                 ) from None
+        if self._saved.resized:
+            then, now = reader.manifest.world_size, self._agent.world_size
+            remark(f"the world size has changed from {then} to {now}, and the global batch size with it")
         self._serial, self._step, self._resumed = reader.manifest.serial, reader.manifest.step, True
         for number, loader in enumerate(self._loaders):
             if reader.index.broken_off >> number & 1 and not self._agent.extends(self.call):
@@ -198,10 +201,15 @@ class AgentGuard(Guard):
         if self._state.large is not self._described or self._commits == self._next_digest:
             untouched = untouched and self._state.large is self._described
             self._send_inventory(serial)
-        self._agent.journal.append(Record(self.call, serial, step, self._inventory, now - self._committed_at, *parts))
+        record = Record(self.call, serial, step, self._inventory, now - self._committed_at, *parts).pack()
+        self._agent.journal.append(record)
+        before = self._step
         self._serial, self._step, self._committed_at, self._broken_off = serial, step, now, 0
         self.since = self.since if untouched else serial
         self._mark(serial)
+        # Inside the gate, so that a census waits for the copy, which may be the last that this step gets.
+        if step > before and self._agent.copier.wanted(before, step):
+            self._agent.copier.at_commit(self.call, before, step, self._state.large, record)
         self._agent.gate.leave(serial)
         self._agent.update_census()
 

@@ -13,8 +13,8 @@ import torch
 import xxhash
 
 from safelaunch.errors import NotFiniteError
-from safelaunch.messages import Piece, Written
-from safelaunch.tensorfile import FileWriter, contiguous_strides
+from safelaunch.messages import Piece, Stored, Written
+from safelaunch.tensorfile import FileWriter, aligned, contiguous_strides
 from safelaunch.tensors import byte_view, dtype_name, host_memory, is_dense, is_finite
 
 from .devices import BLOCK_BYTES, Devices
@@ -22,6 +22,7 @@ from .torch_adapter import is_dtensor, local_offsets, local_part, version_of
 
 SAMPLE_BYTES = 16
 SMALL_BYTES = 1 << 16
+_THREADED_COPY_BYTES = 1 << 24  # torch uses all the rank's threads, but takes longer to start
 
 _OPTIMIZER_STRIDE = 31  # a prime, so that it meets each kind of tensor that an optimizer keeps for a parameter
 
@@ -203,6 +204,22 @@ class LargeState:
                 with contextlib.closing(self._checked_blocks(piece, scratch)) as blocks:
                     file.add_tensor(key, piece.dtype, piece.sizes, self.strides(key), piece.nbytes, blocks)
             return file.finish()
+
+    def copy_into(self, memory: memoryview, keys: Sequence[str]) -> tuple[Stored, ...] | None:
+        """For a snapshot, on the training thread. None if these are no longer the pieces, or do not fit."""
+        if any(key not in self._pieces for key in keys):
+            return None
+        starts = list(itertools.accumulate((aligned(self._pieces[key].nbytes) for key in keys), initial=0))
+        if starts[-1] > len(memory):
+            return None
+        for key, start in zip(keys, starts, strict=False):
+            tensor = self._source(key)
+            tensor, target = tensor if is_dense(tensor) else tensor.contiguous(), memory[start : start + tensor.nbytes]
+            if tensor.is_cpu and tensor.nbytes < _THREADED_COPY_BYTES:
+                target[:] = host_memory(tensor)
+            else:
+                torch.frombuffer(target, dtype=torch.uint8).copy_(byte_view(tensor))
+        return tuple(Stored(key, self.strides(key), start, start) for key, start in zip(keys, starts, strict=False))
 
     def strides(self, key: str) -> tuple[int, ...]:
         tensor = self._local[key]

@@ -83,7 +83,12 @@ def _run(original: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any 
 
 def _why_unprotected(trainer: Any, holder: object) -> str | None:
     strategies, strategy = adapter.part(trainer, "strategies"), trainer.strategy
-    known = strategies.SingleDeviceStrategy, strategies.DDPStrategy, strategies.ModelParallelStrategy
+    known = (
+        strategies.SingleDeviceStrategy,
+        strategies.DDPStrategy,
+        strategies.ModelParallelStrategy,
+        strategies.FSDPStrategy,
+    )
     foreign = strategies.DeepSpeedStrategy, strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy
     if not isinstance(strategy, known) or isinstance(strategy, foreign) or adapter.starts_own_processes(trainer):
         return f"safelaunch cannot protect {type(strategy).__name__} yet"

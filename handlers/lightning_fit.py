@@ -27,7 +27,6 @@ from .lightning_session import Session
 from .lightning_slots import Hooks, HooksSlot, Progress, ProgressSlot, TrainDataSlot, overrides
 from .link import Link, remark
 from .state import make_slots
-from .torch_adapter import ddp_of
 
 Original = Callable[..., Any]
 
@@ -85,7 +84,7 @@ class ProtectedFit(Session):
         self._progress_slot = ProgressSlot("trainer", self._progress)
         averagers = [callback for callback in trainer.callbacks if adapter.averaged_model(callback) is not None]
         objects = {
-            "model": ddp_of(trainer.strategy.model) or trainer.lightning_module,
+            "model": trainer.strategy.model,
             "optimizers": list(trainer.optimizers),
             "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
             "averages": [adapter.averaged_model(callback) for callback in averagers],

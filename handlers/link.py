@@ -18,10 +18,11 @@ from typing import Protocol
 from safelaunch import messages as m
 from safelaunch.channel import Channel
 from safelaunch.errors import UsageError
-from safelaunch.journal import Journal
+from safelaunch.journal import SLOTS, Journal
 from safelaunch.text import say
 
 from . import faults, torch_adapter
+from .copier import Copier
 from .gate import Gate
 
 # The control thread and the writers take the GIL thousands of times, and a busy main thread keeps it this long.
@@ -45,10 +46,11 @@ class Holder(Protocol):
 
 class Link:
     def __init__(self, channel: Channel, welcome: m.Welcome, rank: int) -> None:
-        crash_file, *journal = channel.take_descriptors()
+        crash_file, *journal = (channel.take_descriptor() for _ in range(SLOTS + 2))
         self.rank, self.world_size, self.welcome = rank, welcome.world_size, welcome
         self.journal = Journal(journal)
         self.gate = Gate()
+        self.copier = Copier(self.send, welcome.every)
         self.holder: Holder | None = None
         self._calls = 0  # of `protect`, so far
         self.failure_pending = False
@@ -163,11 +165,16 @@ class Link:
             case m.Notice():
                 self.failure_pending |= message.failure
                 self.gate.close()
+                self.copier.interrupt(True)
                 if self._census is None:
                     self._switch_interval = sys.getswitchinterval()
                     sys.setswitchinterval(_RESCUE_SWITCH_SECONDS)
                 self._census = message.census
                 self.update_census()
+            case m.Assign():
+                self.copier.assign(message, self._channel.take_descriptor())
+            case m.Skip():
+                self.copier.skip(message)
             case m.Allow():
                 self.gate.allow(message.serial)
             case m.Write():
@@ -187,6 +194,7 @@ class Link:
     def _reopen(self) -> None:
         self._census = None
         sys.setswitchinterval(self._switch_interval)
+        self.copier.interrupt(self.release is not None)
         self.gate.open()
 
     def _let_go(self, release: m.Release) -> None:

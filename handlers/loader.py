@@ -15,8 +15,8 @@ from safelaunch.saved import Saved
 from . import callsite
 from .lightning_adapter import unwrap_fabric_loader
 from .link import remark
-from .passes import Pass, passes_over
-from .slots import Slot
+from .passes import Pass, passes_over, refuse_resize
+from .slots import Slot, StatefulSlot
 
 T = TypeVar("T")
 
@@ -238,3 +238,11 @@ class LoaderSlot(Slot):
 
     def reapply(self, saved: Saved) -> None:
         self._tracker.passes.reapply(saved.own.get(self.name))
+
+
+class BareLoaderSlot(StatefulSlot):
+    """A `StatefulDataLoader` that is protected as it is. Each rank's state describes its own share of the data."""
+
+    def restore(self, saved: Saved) -> None:
+        refuse_resize(self.name, saved.resized)
+        super().restore(saved)

@@ -54,6 +54,7 @@ class ModuleSlot(StatefulSlot):
         return self.name if sum(map(len, self._tables)) != self._entries else None
 
     def _scan(self) -> None:
+        state = self._state_by_plain_key()  # first, since it makes FSDP put its sharded parameters back
         self._tables = [table for module in self.target.modules() for table in module_tables(module)]
         self._entries = sum(map(len, self._tables))
         self._homes = [table for table in self._tables for _ in table]
@@ -61,7 +62,6 @@ class ModuleSlot(StatefulSlot):
         self._values = [value for table in self._tables for value in table.values()]
         known = set(map(id, self._values))
         large, buffers, self._extras = [], [], {}
-        state = self._state_by_plain_key()
         for name, value in state.items():
             key = f"{self.name}.{name}"
             if not isinstance(value, torch.Tensor) or id(value) not in known or not is_raw(value):

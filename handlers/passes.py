@@ -248,7 +248,7 @@ class StreamPasses(Passes):
         return super().caveat(name)
 
     def restore(self, name: str, shared: Any, own: Any, resized: bool) -> Pass:
-        _refuse_resize(name, resized)
+        refuse_resize(name, resized)
         return super().restore(name, shared, own, resized)
 
 
@@ -256,13 +256,15 @@ class StatefulPasses(Passes):
     """torchdata's `StatefulDataLoader`, which keeps its own place."""
 
     _pending: Any = None
+    _opened = False
 
     def open(self, this: Pass, *, replay: bool, beside: bool = False) -> Iterator[Any]:
         before = self._random.get()
         watch = self.loader.num_workers > 0
         restarts_workers = self._inner(this, beside or this.aside, watch, next_iter_state=None)
-        if self._pending is not None and not this.aside:
+        if self._pending is not None and not this.aside and (replay or not self._opened):
             this.source.load_state_dict(self._pending)
+        self._opened |= not this.aside
         inner = iter(this.source)
         if replay or restarts_workers:
             self._random.set(before)
@@ -283,7 +285,7 @@ class StatefulPasses(Passes):
         return *super().capture_own(at), self._pending if at.source is None else at.source.state_dict()
 
     def restore(self, name: str, shared: Any, own: Any, resized: bool) -> Pass:
-        _refuse_resize(name, resized)
+        refuse_resize(name, resized)
         self._pending = own[-1]
         at = super().restore(name, shared, own, resized)
         if (own[0], own[1]) != (at.epoch, at.taken):
@@ -292,7 +294,7 @@ class StatefulPasses(Passes):
         return at
 
 
-def _refuse_resize(name: str, resized: bool) -> None:
+def refuse_resize(name: str, resized: bool) -> None:
     if resized:
         raise MisfitError(
             f"`{name}` reads an iterable dataset or keeps its own state, so it resumes only at the same world size"

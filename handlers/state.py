@@ -21,14 +21,15 @@ from safelaunch.text import some
 
 from . import generators
 from .devices import Devices
+from .flat_slot import FlatSlot
 from .large import LargeState, Windows
 from .lightning_adapter import unwrap_fabric
-from .loader import LoaderSlot, ResumableLoader
+from .loader import BareLoaderSlot, LoaderSlot, ResumableLoader
 from .module_slot import ModuleSlot
 from .optimizer_slot import OptimizerSlot
 from .seeding import seed_generators
 from .slots import DictSlot, GeneratorSlot, Slot, StatefulSlot, storage_address
-from .torch_adapter import plain_key, unwrap_module
+from .torch_adapter import has_flat_parameters, plain_key, unwrap_module
 
 
 def make_slots(objects: Mapping[str, object]) -> list[Slot]:
@@ -52,11 +53,13 @@ def _leaves(name: str, value: object) -> Iterator[tuple[str, object]]:
 
 def _make_slot(name: str, value: object, parameter_names: dict[int, str]) -> Slot:
     if isinstance(value, torch.nn.Module):
-        return ModuleSlot(name, value)
+        return FlatSlot(name, value) if has_flat_parameters(value) else ModuleSlot(name, value)
     if isinstance(value, torch.optim.Optimizer):
         return OptimizerSlot(name, value, parameter_names)
     if isinstance(value, ResumableLoader):
         return LoaderSlot(name, value)
+    if isinstance(value, DataLoader) and hasattr(value, "state_dict"):
+        return BareLoaderSlot(name, value)
     if isinstance(value, torch.Generator):
         return GeneratorSlot(name, value)
     if hasattr(value, "state_dict") and hasattr(value, "load_state_dict"):
@@ -139,7 +142,7 @@ class State:
         self.restore_generators(saved)
 
     def _module_tensors(self) -> list[torch.Tensor]:
-        modules = [slot for slot in self.slots if isinstance(slot, ModuleSlot)]
+        modules = [slot for slot in self.slots if isinstance(slot, ModuleSlot | FlatSlot)]
         return [t for slot in modules for t in (*(held.tensor for held in slot.large), *(t for _, t in slot.buffers))]
 
     def _on_own_device(self) -> AbstractContextManager[object]:

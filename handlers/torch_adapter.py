@@ -76,6 +76,59 @@ def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, An
     return module._parameters, module._buffers, module._modules
 
 
+def _flat_wrappers(module: torch.nn.Module) -> list[Any]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    return fsdp.FullyShardedDataParallel.fsdp_modules(module) if fsdp is not None else []
+
+
+def has_flat_parameters(module: torch.nn.Module) -> bool:
+    return bool(_flat_wrappers(module))
+
+
+def _without_wrappers(name: str) -> str:
+    for prefix in ("_fsdp_wrapped_module.", "_checkpoint_wrapped_module.", "_forward_module."):
+        name = name.replace(prefix, "")
+    return plain_key(name)
+
+
+def flat_shards(module: torch.nn.Module) -> list[tuple[torch.Tensor, dict[str, Any]]]:
+    """This rank's shard of each flat parameter, and how to take the whole apart. FSDP never swaps these out."""
+    prefixes = {id(child): f"{name}." if name else "" for name, child in module.named_modules()}
+    shards = []
+    for wrapper in _flat_wrappers(module):
+        if (handle := wrapper._handle) is None:
+            continue
+        flat, prefix = handle.flat_param, prefixes[id(wrapper)]
+        named = iter(zip(flat._fqns, flat._shapes, strict=True))
+        parts = []
+        for numel, padding in zip(flat._numels_with_padding, flat._is_padding_mask, strict=True):
+            name, shape = (None, (numel,)) if padding else next(named)
+            parts.append((name and _without_wrappers(prefix + name), list(shape)))
+        tied = [
+            [_without_wrappers(prefix + ".".join(filter(None, pair))) for pair in ((i[2], i[0]), (i[5], i[3]))]
+            for i in flat._shared_param_infos
+        ]
+        ranks = (
+            sys.modules[_C10D].get_process_group_ranks(handle.process_group) if handle.uses_sharded_strategy else [0]
+        )
+        # Before the first forward pass there is no `_local_shard` yet, and the parameter itself is the shard.
+        shards.append((getattr(flat, "_local_shard", flat), {"ranks": ranks, "parts": parts, "tied": tied}))
+    return shards
+
+
+def unsharded_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    """The persistent buffers of a module with flat parameters, and the parameters that FSDP does not manage."""
+    flats = [wrapper._handle.flat_param for wrapper in _flat_wrappers(module) if wrapper._handle is not None]
+    managed = {(id(info[1]), info[0]) for flat in flats for info in (*flat._param_infos, *flat._shared_param_infos)}
+    found: dict[str, torch.Tensor] = {}
+    for prefix, child in module.named_modules():
+        for name, tensor in (*child._parameters.items(), *child._buffers.items()):
+            skipped = name == "_flat_param" or name in child._non_persistent_buffers_set or (id(child), name) in managed
+            if tensor is not None and not skipped:
+                found[_without_wrappers(f"{prefix}.{name}" if prefix else name)] = tensor
+    return found
+
+
 def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     """The optimizer that holds this rank's state. ZeRO's own `state_dict` needs a collective first."""
     module = sys.modules.get("torch.distributed.optim")

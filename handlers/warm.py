@@ -58,6 +58,7 @@ class Warmth:
 
     def prepare(self, order: Prepare) -> None:
         """Raises NotWarmError."""
+        gc.disable()  # the imports make little garbage, and looking for it takes a fifth of their time
         found = scan(order.program)
         if found.libraries or found.foreign or order.preload:
             for name in ("torch", *found.libraries):
@@ -73,6 +74,7 @@ class Warmth:
         self._audit_script(found)
         _audit_process()
         gc.freeze()  # or each worker's first collection would copy every page of the template
+        gc.enable()
 
     def _load(self, name: str, library: str | None, *, required: bool) -> None:
         before = dict(os.environ)

@@ -200,7 +200,9 @@ class Agent(torch_adapter.ElasticAgentBase):
             return errors.TRAINING_FAILED
         self._restart = decision.reason, failed_at
         if self._protected:
+            began = time.monotonic()
             job.saver.refresh(job.loop)
+            job.run.event("verified", self._number, "the checkpoint to restart from", seconds=time.monotonic() - began)
         return None
 
     def _steps_saved(self) -> int:
@@ -255,6 +257,7 @@ class Agent(torch_adapter.ElasticAgentBase):
     def _end_attempt(self) -> None:
         job = self._job
         job.spawner.kill_workers()
+        self._attempt.periodic.close()
         self._attempt.crew.close()
         self._closing_logs = [thread for thread in self._closing_logs if thread.is_alive()]
         self._closing_logs.append(self._logs.close(self._tracebacks))

@@ -17,6 +17,7 @@ from .census import Census
 from .crew import Crew, Member
 from .failures import Failure, Symptoms, Verdict, judge
 from .job import Job
+from .periodic import Periodic
 from .saver import Outcome
 
 # How long to wait for the rank that caused a communication error to own up. An abort is seldom a peer's fault.
@@ -46,15 +47,23 @@ class Attempt:
         self._census: Census | None = None
         self._tried_final: tuple[int, int] | None = None
         self.crew = Crew(job.loop, ranks, self._welcome, self._on_message)
+        self.periodic = Periodic(job, self.crew, number, self._pause_and_save)
         job.spawner.on_message = self.crew.on_process
 
     def _welcome(self, rank: int) -> m.Welcome:
         run = self._job.run
         lineage = self.start.lineage if self.start is not None else ()
         resume = tuple(name and str(run.checkpoints / name) for name in lineage)
-        error_file, lightning = str(run.error_file(self.number, rank)), self._job.options.lightning
+        options = self._job.options
         return m.Welcome(
-            len(self.crew.members), self._seed, error_file, resume, run.unprotectable, self._extending, lightning
+            world_size=len(self.crew.members),
+            seed=self._seed,
+            error_file=str(run.error_file(self.number, rank)),
+            resume=resume,
+            unprotectable=run.unprotectable,
+            extending=self._extending,
+            lightning=options.lightning,
+            every=tuple(filter(None, (options.snapshot_every.steps, options.checkpoint_every.steps))),
         )
 
     def _on_message(self, message: m.Message) -> None:
@@ -75,11 +84,22 @@ class Attempt:
         def over() -> bool:
             return bool(crew.failed or loop.signals or not any(member.running for member in crew))
 
-        while True:
-            loop.until(lambda: over() or any(member.finished for member in crew))
-            if over():
-                return
-            self._save_finished()
+        def finished() -> bool:
+            return any(member.finished for member in crew)
+
+        while not over():
+            if finished():
+                self._save_finished()
+            else:
+                seconds = self.periodic.advance()
+                loop.until(lambda: over() or finished() or self.periodic.has_news(), seconds)
+
+    def _pause_and_save(self) -> None:
+        """A periodic checkpoint when there is no memory for a copy."""
+        if (problem := self.save("periodic").problem) is not None:
+            self._job.warn(f"a periodic checkpoint is not saved: {problem}", "periodic checkpoint")
+        if not self.crew.failed:
+            self.crew.reopen()
 
     def _save_finished(self) -> None:
         """A rank whose loop is over holds on to its state until the last step is saved, or cannot be."""
@@ -94,7 +114,10 @@ class Attempt:
             outcome = self.save("finished", Census(crew, False, self._job.saver.timeout))
             if crew.failed:
                 return
-            say(outcome.summary or f"warning: the run's last state is not saved: {outcome.problem}")
+            if outcome.summary is not None:
+                say(outcome.summary)
+            if outcome.problem is not None:
+                say(f"warning: the run's last state is not saved: {outcome.problem}")
             crew.reopen()
         for member in crew:
             if member.finished is not None and (member.finished.call, member.finished.serial) <= position:
@@ -104,11 +127,9 @@ class Attempt:
     def save(self, reason: str, census: Census | None = None) -> Outcome:
         saver = self._job.saver
         census = census or self._census or Census(self.crew, False, saver.timeout)
-        outcome = saver.save(self.crew, census, self.number, reason)
-        if outcome.summary is not None and saver.latest is not None:
-            self._job.run.event(
-                "checkpoint", self.number, reason, step=outcome.saved_step, folder=saver.latest.path.name
-            )
+        outcome = saver.save(self.crew, census, self.periodic, self.number, reason)
+        if outcome.summary is not None:
+            self._job.note_checkpoint(self.number, reason)
         elif outcome.problem is not None:
             self._job.run.event("not_saved", self.number, outcome.problem, steps_lost=outcome.steps_lost)
         return outcome

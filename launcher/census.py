@@ -16,6 +16,7 @@ GRACE_SECONDS = 5.0
 class Census:
     def __init__(self, crew: Crew, failure: bool, most_seconds: float) -> None:
         self._crew, self._most_seconds = crew, most_seconds
+        self._failure = failure
         self._number = crew.notify(failure)
 
     def answer(self, member: Member) -> m.Status | None:
@@ -35,7 +36,9 @@ class Census:
         def at_rest(member: Member) -> bool:
             if (status := self.answer(member)) is None or member.fault is not None or member.finished is not None:
                 return True
-            return status.call != call or (status.serial >= target and not status.updating)
+            if status.call != call:  # without a failure, a rank that has yet to call `protect` is only late
+                return self._failure or status.call != -1
+            return status.serial >= target and not status.updating
 
         if not all(at_rest(member) for member in self._crew):
             seconds = max((r.seconds for member in self._crew for r in member.journal.records()[-2:]), default=0.0)
@@ -53,7 +56,7 @@ class Census:
         )
 
     def _standing(self, member: Member, call: int) -> Standing:
-        records = tuple(record for record in member.journal.records() if record.call == call)
+        records = self._crew.records(member, call)
         if (status := self.answer(member)) is None:
             return Standing(records, range(0), "did not answer" if member.channel is not None else "was gone")
         if status.dirty is not None or status.call != call:

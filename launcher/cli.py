@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import os
 import signal
 import sys
@@ -18,6 +19,7 @@ _RECORDS_SECONDS = 5.0
 
 
 def main() -> NoReturn:
+    gc.set_threshold(100_000)  # collections would take a fifth of the time of importing torch
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):

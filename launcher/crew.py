@@ -7,12 +7,12 @@ import secrets
 import socket
 import struct
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from safelaunch import messages as m
 from safelaunch.channel import Channel
-from safelaunch.journal import Journal
+from safelaunch.journal import Journal, Record
 
 from .evidence import Evidence
 from .loop import Loop
@@ -38,6 +38,8 @@ class Member:
     failed_at: float | None = None
     left_at: float | None = None  # when its socket closed, which comes before its exit is known
     idle: bool = False
+    due: tuple[int, int] | None = None
+    copied: m.Copied | None = None
 
     @property
     def running(self) -> bool:
@@ -55,6 +57,7 @@ class Crew:
         self.members = {rank: Member(rank) for rank in ranks}
         self.evidence = Evidence()
         self.writes: dict[str, m.Written | m.WriteFailed] = {}
+        self.news = False  # for snapshots
         self.refusal: str | None = None
         self.started_at = time.monotonic()
         self._welcome, self._on_other = welcome, on_other
@@ -79,8 +82,18 @@ class Crew:
     def protected(self) -> bool:
         return any(member.journal.progress() is not None for member in self)
 
-    def send(self, member: Member, message: m.Message) -> None:
-        if member.channel is not None and not member.channel.send(message):
+    def records(self, member: Member, call: int) -> tuple[Record, ...]:
+        """A journal can be ahead of the socket, so a record counts once its inventory has come."""
+        found = member.journal.records()
+        self._read_all(member)
+        return tuple(r for r in found if r.call == call and self.evidence.describes(member.rank, r))
+
+    def _read_all(self, member: Member) -> None:
+        while member.channel is not None and _readable(member.channel.socket):
+            self._receive(member.channel, member)
+
+    def send(self, member: Member, message: m.Message, descriptors: Sequence[int] = ()) -> None:
+        if member.channel is not None and not member.channel.send(message, descriptors):
             # Half a message may have gone out. Closing would make the worker think us dead, so we only fall silent.
             member.channel = None
 
@@ -111,8 +124,7 @@ class Crew:
             return
         for member in self:
             if member.pid == message.pid and member.running:
-                while member.channel is not None and _readable(member.channel.socket):
-                    self._receive(member.channel, member)  # its last words come first
+                self._read_all(member)  # its last words come first
                 member.exit_code, member.channel, member.finished = message.code, None, None
                 member.interrupted = False
                 if message.code and member.failed_at is None:
@@ -134,8 +146,8 @@ class Crew:
         if not messages and not channel.ended:
             return
         member = self.members.get(messages[0].rank) if messages and isinstance(messages[0], m.Hello) else None
-        while member is not None and member.channel is not None and _readable(member.channel.socket):
-            self._receive(member.channel, member)  # after an `exec`, the old connection is closed but unread
+        if member is not None:
+            self._read_all(member)  # after an `exec`, the old connection is closed but unread
         # A child of the worker may run the same code. Only one process speaks for a rank.
         if member is None or member.channel is not None or not member.running:
             self._drop(channel)
@@ -171,6 +183,11 @@ class Crew:
                 member.status = message
             case m.Inventory():
                 self.evidence.add(member.rank, message)
+                self.news = True
+            case m.Due():
+                member.due, self.news = (message.call, message.step), True
+            case m.Copied():
+                member.copied, self.news = message, True
             case m.Written() | m.WriteFailed():
                 self.writes[message.file] = message
             case m.Finished():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from safelaunch.journal import SLOTS, Record
@@ -39,6 +39,13 @@ class Evidence:
             by_serial[inventory.serial] = digest
             if len(by_serial) > _DIGESTS_KEPT:
                 del by_serial[min(by_serial)]
+
+    def knows(self, ranks: Iterable[int]) -> bool:
+        return all(self._inventories[rank] for rank in ranks)
+
+    def describes(self, rank: int, record: Record) -> bool:
+        """Whether we have the inventory that the record's samples belong to."""
+        return any((found.call, found.serial) == (record.call, record.inventory) for found in self._inventories[rank])
 
     def group(self, records: Mapping[int, Sequence[Record]]) -> list[Copies]:
         """Sort the state into sets of copies, as of each rank's last record. Every rank needs one, of the same call.

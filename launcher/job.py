@@ -56,10 +56,18 @@ class Job:
         hashing = {"PYTHONHASHSEED": self.hash_seed} if self.hash_seed is not None else {}
         self.spawner = Spawner(self.loop, prepare, {**self.environment, **hashing})
 
-    def warn(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
+    def warn(self, text: str, topic: str | None = None) -> None:
+        """Once for each topic, which is the text itself unless that varies."""
+        if (topic or text) not in self._warned:
+            self._warned.add(topic or text)
             say(f"warning: {text}")
+
+    def note_checkpoint(self, attempt: int, reason: str) -> None:
+        latest = self.saver.latest
+        assert latest is not None
+        self.run.event("checkpoint", attempt, reason, step=latest.manifest.step, folder=latest.path.name)
+        if reason == "periodic":  # otherwise the end of the attempt prunes, when no writer is left
+            self.run.later(self.saver.pruning())
 
     def _why_cold(self) -> str | None:
         if self.python != sys.executable:

@@ -18,6 +18,20 @@ T = TypeVar("T")
 _LONGEST_SELECT = 3600.0
 
 
+def in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
+    """A pool's threads would be joined at exit, and one of these may be stuck for good."""
+    future: Future[T] = Future()
+
+    def perform() -> None:
+        try:
+            future.set_result(work(*arguments))
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=perform, name="safelaunch-files", daemon=True).start()
+    return future
+
+
 class Loop:
     def __init__(self, stop_signals: Iterable[signal.Signals]) -> None:
         self.signals: list[signal.Signals] = []  # the requests to stop, in order
@@ -55,25 +69,23 @@ class Loop:
 
     def start(self, work: Callable[[], T]) -> Future[T]:
         """Do file work on a thread of its own, since a stalled disk cannot be interrupted."""
-        future: Future[T] = Future()
-
-        def perform() -> None:
-            try:
-                future.set_result(work())
-            except BaseException as error:
-                future.set_exception(error)
-            with contextlib.suppress(OSError):
-                self._waker.send(b"\0")
-
-        threading.Thread(target=perform, name="safelaunch-files", daemon=True).start()
+        future = in_thread(work)
+        future.add_done_callback(self._wake)
         return future
 
-    def call(self, work: Callable[[], T], seconds: float) -> T:
-        """`start` and wait. Raises TimeoutError, which is an OSError like the other faults of a disk."""
-        future = self.start(work)
-        if not self.until(lambda: future.done() or self.hurried, seconds) or not future.done():
+    def _wake(self, _: object) -> None:
+        with contextlib.suppress(OSError):
+            self._waker.send(b"\0")
+
+    def result(self, future: Future[T], seconds: float) -> T:
+        """Raises TimeoutError, which is an OSError like the other faults of a disk."""
+        self.until(lambda: future.done() or self.hurried, seconds)
+        if not future.done():
             raise TimeoutError("the storage did not answer in time")
         return future.result()
+
+    def call(self, work: Callable[[], T], seconds: float) -> T:
+        return self.result(self.start(work), seconds)
 
     @property
     def hurried(self) -> bool:

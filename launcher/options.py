@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import re
 import shutil
@@ -24,6 +25,7 @@ from safelaunch.errors import UsageError
 from safelaunch.messages import Program
 
 from . import torch_adapter
+from .schedule import Interval
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
 _STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
@@ -34,6 +36,8 @@ class Options:
     program: Program
     run_dir: str | None
     max_restarts: int | None  # None: the default policy
+    checkpoint_every: Interval
+    snapshot_every: Interval
     keep_checkpoints: int
     rescue_timeout: float
     preload: tuple[str, ...]
@@ -48,6 +52,22 @@ def duration(text: str) -> float:
     if match is None or float(match[1]) <= 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration; write 90, 90s, 10m or 2h")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+def interval(text: str) -> Interval:
+    text = text.strip().lower()
+    if text == "off":
+        return Interval()
+    if match := re.fullmatch(r"0*([1-9]\d*) ?steps?", text):
+        return Interval(steps=int(match[1]))
+    if text.endswith(("s", "m", "h")):
+        with contextlib.suppress(argparse.ArgumentTypeError):
+            return Interval(seconds=duration(text))
+    raise argparse.ArgumentTypeError(f"{text!r} is not an interval; write it with its unit, as 10m or 500steps, or off")
+
+
+def _interval_or_auto(text: str) -> Interval:
+    return Interval(auto=True) if text.strip().lower() == "auto" else interval(text)
 
 
 def _positive(text: str) -> int:
@@ -101,6 +121,20 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         type=_folder,
         metavar="DIR",
     )
+    add(
+        "checkpoint-every",
+        "Write a checkpoint while training goes on: 10m, 500steps or off. Default: 10m.",
+        type=interval,
+        default="10m",
+        metavar="INTERVAL",
+    )
+    add(
+        "snapshot-every",
+        "Copy the state to memory that outlives a worker: an interval, off, or auto, which costs 1%% of training time.",
+        type=_interval_or_auto,
+        default="auto",
+        metavar="INTERVAL",
+    )
     add("keep-checkpoints", "How many checkpoints to keep. Default: 3.", type=_positive, default=3, metavar="N")
     add(
         "rescue-timeout",
@@ -129,6 +163,8 @@ def parse(argv: Sequence[str]) -> Options:
         program=_program(arguments, tuple(rest)),
         run_dir=arguments.run_dir,
         max_restarts=arguments.max_restarts,
+        checkpoint_every=arguments.checkpoint_every,
+        snapshot_every=arguments.snapshot_every,
         keep_checkpoints=arguments.keep_checkpoints,
         rescue_timeout=arguments.rescue_timeout,
         preload=arguments.preload,

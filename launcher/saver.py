@@ -1,15 +1,19 @@
-"""Saves the newest consistent step of a crew: census, rescue, commit."""
+"""Saves the newest consistent step of a crew, from its live ranks or else from a snapshot."""
 
 from __future__ import annotations
 
 import contextlib
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from datetime import datetime, timezone
+from pathlib import Path
+from typing import Protocol
 
 from safelaunch.checkpoint import Folder, Manifest
-from safelaunch.errors import FatalError, NodeError
+from safelaunch.errors import FatalError, NodeError, NotFiniteError
 from safelaunch.text import count, size
 
 from . import commit, store
@@ -18,6 +22,7 @@ from .coverage import Plan, Uncovered, choose
 from .crew import Crew
 from .loop import Loop
 from .rescue import Rescue, RescueError
+from .snapshot import Snapshot
 from .store import Checkpoint, Store
 
 _CLEANUP_SECONDS = 5.0
@@ -37,6 +42,20 @@ class Outcome:
         return max(0, self.finished_step - self.saved_step)
 
 
+@dataclass(frozen=True)
+class Pending:
+    """A checkpoint that a thread is making from a snapshot."""
+
+    future: Future[Checkpoint]
+    abandoned: threading.Event
+
+
+class Snapshots(Protocol):
+    snapshots: list[Snapshot]
+
+    def settle(self, wait: bool) -> None: ...
+
+
 class Saver:
     def __init__(self, checkpoints: Store, seed: int, keep: int, timeout: float, start: Checkpoint | None) -> None:
         self.latest = start
@@ -49,40 +68,54 @@ class Saver:
         """Whether a restart would begin at this commit, or beyond it."""
         return not serial or (self.latest is not None and self.latest.position >= (call, serial))
 
-    def save(self, crew: Crew, census: Census, attempt: int, reason: str) -> Outcome:
+    def _saved(self, call: int) -> tuple[int, int]:
+        """The serial and the step that a restart would give this call of `protect`."""
+        same = self.latest is not None and self.latest.manifest.call == call
+        return (self.latest.manifest.serial, self.latest.manifest.step) if self.latest and same else (0, 0)
+
+    def save(self, crew: Crew, census: Census, periodic: Snapshots, attempt: int, reason: str) -> Outcome:
         began = time.monotonic()
         standings = census.settle()
+        periodic.settle(wait=False)
         progress = [found for member in crew if (found := member.journal.progress()) is not None]
         call = max((found.call for found in progress), default=0)
         serial, finished = max(((r.serial, r.step) for s in standings.values() for r in s.records), default=(0, 0))
         if self.has(call, serial):
             return Outcome(finished, finished, None, None)
-        same_call = self.latest is not None and self.latest.manifest.call == call
-        after, had = (self.latest.manifest.serial, self.latest.manifest.step) if self.latest and same_call else (0, 0)
-        plan = choose(standings, crew.evidence, after)
-        if isinstance(plan, Uncovered):
-            return Outcome(finished, had, None, plan.reason)
-        left = [p.broken_off for p in progress if (p.call, p.serial) == (call, plan.serial)]
-        broken_off = 0
-        for bits in left:
-            broken_off |= bits
-        try:
-            writers = self._write(crew, plan, attempt, reason, broken_off, began + self.timeout)
-        except (RescueError, OSError) as error:
-            cause = (error.strerror if isinstance(error, OSError) else None) or str(error)
-            return Outcome(finished, had, None, f"step {plan.step} could not be saved: {cause}")
-        assert self.latest is not None
-        details = f"{size(self.latest.manifest.nbytes)}, {time.monotonic() - began:.2f} s"
-        problem = f"step {finished} was not held whole by clean ranks" if plan.step < finished else None
-        return Outcome(
-            finished, plan.step, f"saved step {plan.step} from {count(writers, 'rank')} ({details})", problem
-        )
 
-    def _write(self, crew: Crew, plan: Plan, attempt: int, reason: str, broken_off: int, deadline: float) -> int:
+        def saved(step: int, source: str, problem: str | None) -> Outcome:
+            assert self.latest is not None
+            details = f"{size(self.latest.manifest.nbytes)}, {time.monotonic() - began:.2f} s"
+            return Outcome(finished, step, f"saved step {step} from {source} ({details})", problem)
+
+        plan = choose(standings, crew.evidence, self._saved(call)[0])
+        if isinstance(plan, Uncovered):
+            problem = plan.reason
+        else:
+            broken_off = 0
+            for found in progress:
+                broken_off |= found.broken_off if (found.call, found.serial) == (call, plan.serial) else 0
+            try:
+                writers = self._rescue(crew, plan, attempt, reason, broken_off, began + self.timeout)
+            except (RescueError, OSError) as error:
+                problem = f"step {plan.step} could not be saved: {_cause(error)}"
+            else:
+                behind = f"step {finished} was not held whole by clean ranks" if plan.step < finished else None
+                return saved(plan.step, count(writers, "rank"), behind)
+
+        periodic.settle(wait=True)
+        for snapshot in reversed(periodic.snapshots):
+            if not self.has(snapshot.plan.call, snapshot.plan.serial) and not crew.loop.hurried:
+                why = self.conclude(crew.loop, self.start_writing(crew.loop, snapshot, attempt, reason))
+                if why is None:
+                    return saved(snapshot.plan.step, "a snapshot", problem if snapshot.plan.step < finished else None)
+                problem += f"; nor could the snapshot of step {snapshot.plan.step}: {why}"
+        return Outcome(finished, self._saved(call)[1], None, problem)
+
+    def _begin(self, plan: Plan, attempt: int, reason: str) -> tuple[Path, Manifest]:
         self._sequence += 1
-        folder = Folder.new(self._store.directory, plan.step, attempt, self._sequence).path
         lineage = self.latest.lineage if self.latest is not None else ()
-        manifest = Manifest(
+        return Folder.new(self._store.directory, plan.step, attempt, self._sequence).path, Manifest(
             step=plan.step,
             serial=plan.serial,
             attempt=attempt,
@@ -96,16 +129,48 @@ class Saver:
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             files={},
         )
+
+    def _rescue(self, crew: Crew, plan: Plan, attempt: int, reason: str, broken_off: int, deadline: float) -> int:
+        """Returns the number of ranks that wrote."""
+        folder, manifest = self._begin(plan, attempt, reason)
         try:
             crew.loop.call(lambda: commit.begin(folder), deadline - time.monotonic())
             shares = Rescue(crew, plan, folder, deadline).run()
             manifest = crew.loop.call(lambda: commit.finish(folder, plan, shares, manifest, broken_off), self.timeout)
         except (RescueError, OSError):
             with contextlib.suppress(OSError):  # on a full disk, the next attempt needs the room
-                crew.loop.call(lambda: store.remove(folder), _CLEANUP_SECONDS)
+                crew.loop.call(lambda: store.remove(folder), min(self.timeout, _CLEANUP_SECONDS))
             raise
         self.latest = Checkpoint(folder, manifest)
-        return len({share.rank for share in shares})
+        return len({share.rank for share in shares}) or len(plan.writers)
+
+    def start_writing(self, loop: Loop, snapshot: Snapshot, attempt: int, reason: str) -> Pending:
+        (folder, manifest), abandoned = self._begin(snapshot.plan, attempt, reason), threading.Event()
+
+        def write() -> Checkpoint:
+            try:
+                commit.begin(folder)
+                shares = snapshot.write(folder, abandoned)
+                if abandoned.is_set():
+                    raise RescueError("it was given up")
+                return Checkpoint(folder, commit.finish(folder, snapshot.plan, shares, manifest, 0))
+            except (RescueError, NotFiniteError, OSError):
+                with contextlib.suppress(OSError):
+                    store.remove(folder)
+                raise
+
+        return Pending(loop.start(write), abandoned)
+
+    def conclude(self, loop: Loop, pending: Pending) -> str | None:
+        """Wait for it, and take it as the latest. Returns what went wrong."""
+        try:
+            written = loop.result(pending.future, self.timeout)
+        except (RescueError, NotFiniteError, OSError) as error:
+            pending.abandoned.set()
+            return _cause(error)
+        if not self.has(*written.position):
+            self.latest = written
+        return None
 
     def refresh(self, loop: Loop) -> None:
         """Verify the checkpoint that the next attempt will load, and fall back if it has been damaged."""
@@ -120,4 +185,10 @@ class Saver:
     def pruning(self) -> Callable[[], None]:
         """The work of removing what the newest checkpoint has made needless, to be done off the loop."""
         latest = self.latest if self._sequence else None
-        return lambda: self._store.prune(latest, self._keep, ()) if latest is not None else None
+        return lambda: self._store.prune(latest, self._keep) if latest is not None else None
+
+
+def _cause(error: Exception) -> str:
+    if isinstance(error, NotFiniteError):
+        return f"{error} is not finite"
+    return (error.strerror if isinstance(error, OSError) else None) or str(error)

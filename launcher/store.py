@@ -85,7 +85,7 @@ class Store:
             self._skipped.add(folder.name)
             self._warn(f"skipping the checkpoint {folder.name}: {reason}")
 
-    def prune(self, newest: Checkpoint, keep: int, in_use: Collection[str | None]) -> None:
+    def prune(self, newest: Checkpoint, keep: int) -> None:
         """Remove what precedes our own commit `newest`, but for `keep` checkpoints in all and what they build on.
 
         A damaged checkpoint neither counts nor goes: someone may want to look at it.
@@ -93,7 +93,7 @@ class Store:
         folders = ckpt.list_folders(self.directory)
         if not (newest.path / ckpt.MANIFEST).exists():
             return
-        needed, kept = {*in_use, *newest.lineage}, 1
+        needed, kept = set(newest.lineage), 1
         for folder in folders[[folder.path for folder in folders].index(newest.path) + 1 :]:
             if not folder.never_committed():
                 try:

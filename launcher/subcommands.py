@@ -14,7 +14,7 @@ from pathlib import Path
 from safelaunch import checkpoint as ckpt
 from safelaunch import codec, errors
 from safelaunch.errors import DamagedError, FatalError, UsageError
-from safelaunch.text import say, size
+from safelaunch.text import say, size, some
 
 from .store import Store, reading
 
@@ -98,10 +98,11 @@ def _export(directory: Path, out: Path) -> int:
     with Store(directory, lambda text: say(f"warning: {text}")).newest_held() as newest:
         if newest is None:
             raise FatalError(f"{directory.parent} has no checkpoint")
-        if own := sorted(
-            {key.partition("/")[2] for key in ckpt.read_index(newest.path).tensors if ckpt.is_rank_key(key)}
-        ):
-            say(f"warning: {len(own)} tensors, such as {own[0]}, differ by rank; the file gets rank 0's")
+        own = sorted({key.partition("/")[2] for key in ckpt.read_index(newest.path).tensors if ckpt.is_rank_key(key)})
+        if any(".flat." in key for key in own):
+            say("warning: under FullyShardedDataParallel the file gets the weights, but not the optimizer's state")
+        elif own:
+            say(f"warning: {some(own)} differ by rank in a way that safelaunch cannot merge; the file gets rank 0's")
         try:
             state = assemble(newest.path)
         except (ImportError, AttributeError, pickle.UnpicklingError) as error:

@@ -113,7 +113,9 @@ def with_numa_binding(command: tuple[str, ...], local_rank: int, config: LaunchC
 
 def load_dcp() -> None:
     """Import now what `dcp_metadata` needs, so that no rescue waits for it."""
-    import torch.distributed.checkpoint.filesystem  # noqa: F401
+    import torch.distributed.checkpoint.filesystem
+
+    torch.set_num_threads(1)  # the agent checks snapshots with torch, and the cores are the workers'
 
 
 def dcp_metadata(index: Index) -> bytes:

@@ -56,15 +56,14 @@ class Channel:
         self._inbox.clear()
         return messages
 
-    def take_descriptors(self) -> list[int]:
-        taken, self._descriptors = self._descriptors, []
-        return taken
+    def take_descriptor(self) -> int:
+        return self._descriptors.pop(0)
 
     def close(self) -> None:
         self.ended = True
         self.socket.close()
-        for descriptor in self.take_descriptors():
-            os.close(descriptor)
+        while self._descriptors:
+            os.close(self._descriptors.pop())
 
     def _read(self) -> None:
         try:

@@ -18,11 +18,13 @@ def assemble(checkpoint: Path, *, weights_only: bool = False) -> dict[str, Any]:
     """A Lightning checkpoint if a `Trainer` was protected. Otherwise each object's state under its keyword."""
     with Reader(checkpoint, 0) as reader:
         saved = Saved.read(reader, 0)
+        # The optimizer state of flat parameters has no meaning apart from the ranks that hold it.
+        flat = "flat module" in saved.kinds.values()
         if saved.kinds.get("data") == "train data":
-            return _lightning(saved, weights_only)
+            return _lightning(saved, weights_only or flat)
         state: dict[str, Any] = {"step": reader.manifest.step}
         for name, kind in saved.kinds.items():
-            if kind in ("module", "optimizer", "stateful"):
+            if kind in ("module", "flat module", "stateful") or (kind == "optimizer" and not flat):
                 state[name] = saved.host_state(name)
         return state
 

@@ -80,8 +80,8 @@ class Journal:
     def create(cls) -> Journal:
         return cls([os.memfd_create("safelaunch-journal") for _ in range(SLOTS + 1)])
 
-    def append(self, record: Record) -> None:
-        data = record.pack()
+    def append(self, data: bytes) -> None:
+        """`data` is a packed record."""
         seal = _SEAL.pack(len(data), xxhash.xxh3_64_intdigest(data))
         self._store(self._slots[self._appended % SLOTS], seal + data)
         self._appended += 1
@@ -101,6 +101,10 @@ class Journal:
         """None if the rank never protected anything."""
         data = os.pread(self._progress, _PROGRESS.size, 0)
         return Progress(*_PROGRESS.unpack(data)) if data else None
+
+    def room(self) -> int:
+        """A size that no record has exceeded so far."""
+        return max(os.fstat(slot).st_size for slot in self._slots)
 
     def records(self) -> list[Record]:
         """The whole records, oldest first."""

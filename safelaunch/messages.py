@@ -140,6 +140,22 @@ class WriteFailed(Message):
 
 
 @dataclass(frozen=True)
+class Due(Message):
+    """An interval falls on this step. The rank waits for `Assign` or `Skip`."""
+
+    call: int
+    step: int
+
+
+@dataclass(frozen=True)
+class Copied(Message):
+    number: int
+    stored: tuple[Stored, ...] | None  # None: it was past the step, or its state no longer fits the order
+    record: int  # the length of its record
+    seconds: float
+
+
+@dataclass(frozen=True)
 class Finished(Message):
     """The rank's training loop is over. It keeps its state until `Proceed`."""
 
@@ -166,6 +182,7 @@ class Welcome(Message):
     unprotectable: str | None = None  # why `protect` must refuse
     extending: bool = False  # the run had ended with success, and has been launched again
     lightning: bool = True  # whether to protect a `Trainer` unasked
+    every: tuple[int, ...] = ()  # the intervals that are given in steps
 
 
 @dataclass(frozen=True)
@@ -189,6 +206,25 @@ class Write(Message):
     file: str
     serial: int
     keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Assign(Message):
+    """At `step`, copy these pieces and the commit's record into the buffer whose descriptor comes with this."""
+
+    number: int
+    call: int
+    step: int
+    buffer: int
+    nbytes: int
+    record_at: int
+    keys: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Skip(Message):
+    call: int
+    step: int
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import pickle
 from collections import OrderedDict
 from dataclasses import dataclass, field
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from . import smallstate
+from .checkpoint import rank_key
 from .journal import Record
 from .reader import Reader
 from .tensors import from_bytes
@@ -49,9 +51,25 @@ class Saved:
         if kind == "module":
             extras = self._unpickle(state[1])
             return OrderedDict((key, self._entry(name, key, extras)) for key in json.loads(state[0]))
+        if kind == "flat module":
+            return self._unflatten(name, json.loads(state))
         if kind == "optimizer":
             return self._optimizer_state(name)
         return self._unpickle(state) if kind == "stateful" else state
+
+    def _unflatten(self, name: str, layout: dict[str, Any]) -> dict[str, Any]:
+        state: dict[str, Any] = OrderedDict()
+        for number, flat in enumerate(layout["flat"]):
+            key = f"{name}.flat.{number}"
+            keys = [own if (own := rank_key(rank, key)) in self.reader.index.tensors else key for rank in flat["ranks"]]
+            whole, position = torch.cat([self.reader.read(key) for key in keys]), 0
+            for part, shape in flat["parts"]:
+                if part is not None:  # else padding
+                    state[part] = whole[position : position + math.prod(shape)].view(shape).clone()
+                position += math.prod(shape)
+            state.update((alias, state[original]) for alias, original in flat["tied"])
+        state.update((key, self._entry(name, key, {})) for key in layout["others"])
+        return state
 
     def _entry(self, name: str, key: str, extras: dict[str, Any]) -> Any:
         if key in extras:

@@ -68,6 +68,11 @@ def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
     return tuple(reversed(strides))
 
 
+def aligned(nbytes: int) -> int:
+    """The room that a tensor takes in a snapshot's buffer."""
+    return -(-nbytes // 64) * 64
+
+
 class FileWriter:
     """Writes a new file, with its checksum. An existing file is never opened."""
 

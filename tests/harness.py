@@ -18,6 +18,8 @@ SCRIPTS = Path(__file__).parent / "scripts"
 BIN = Path(sys.executable).parent
 DEADLINE = 120  # only a hang comes near it
 MARK = "TEST_JOB_MARK"
+# `auto` goes by the clock, which would make the step that a test falls back to depend on the machine's load.
+STEADY = {"PET_SNAPSHOT_EVERY": "off"}
 
 
 def fault(kind, rank, step=None, where="last_batch", attempt=0):
@@ -98,7 +100,7 @@ class Job:
         self.process = subprocess.Popen(
             [*prefix, str(BIN / launcher), *map(str, arguments)],
             cwd=self.directory,
-            env={**inherited, "GLOO_SOCKET_IFNAME": "lo", MARK: self.mark, **(env or {})},
+            env={**inherited, "GLOO_SOCKET_IFNAME": "lo", **STEADY, MARK: self.mark, **(env or {})},
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
@@ -129,6 +131,14 @@ class Job:
             assert data, f"the job ended before it printed {text!r}:\n{self.stderr()}"
             self._seen += data
         return self._seen.decode()
+
+    def await_event(self, name):
+        """Follows the event log of the run directory `run`."""
+        (log,) = self.directory.glob("run/events/*.jsonl")
+        with subprocess.Popen(["timeout", str(DEADLINE), "tail", "-n+1", "-f", log], stdout=subprocess.PIPE) as tail:
+            found = any(json.loads(line)["event"] == name for line in tail.stdout)
+            tail.terminate()
+        assert found, f"no {name} event:\n{self.stderr()}"
 
     def wait(self):
         try:

@@ -2,6 +2,7 @@
 
 from safelaunch import messages as m
 from safelaunch.checkpoint import Folder, Manifest
+from safelaunch.handlers.copier import Copier
 from safelaunch.handlers.devices import Devices
 from safelaunch.handlers.gate import Gate
 from safelaunch.handlers.guard import AgentGuard
@@ -18,7 +19,7 @@ class Rank:
 
     def __init__(self, rig, rank, checkpoint):
         self.rank, self.world_size, self.evidence = rank, rig.world_size, rig.evidence
-        self.checkpoint = checkpoint
+        self.checkpoint, self.copier = checkpoint, Copier(self.send, ())
         self.journal, self.gate, self.holder = Journal.create(), Gate(), None
 
     def send(self, message):

@@ -85,7 +85,7 @@ def test_replicas_share_the_bytes_of_one_copy():
 def test_a_torn_record_is_dropped_and_the_ones_before_it_stay():
     journal = Journal.create()
     for step in range(1, 7):
-        journal.append(Record(0, step, step, 1, 0.0, b"", b"own" * (9 - step), b"", b"[]", b"", b""))
+        journal.append(Record(0, step, step, 1, 0.0, b"", b"own" * (9 - step), b"", b"[]", b"", b"").pack())
     os.pwrite(journal.descriptors[1 + 5 % SLOTS], b"torn", 30)
     assert [(record.step, len(record.own)) for record in journal.records()] == [(3, 18), (4, 15), (5, 12)]
     journal.close()

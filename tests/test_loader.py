@@ -1,11 +1,22 @@
 """`ResumableLoader` against a plain `DataLoader`, stopped and restored at every batch."""
 
 import pickle
+import random
 
 import pytest
 import torch
-from torch.utils.data import BatchSampler, DataLoader, Dataset, DistributedSampler, RandomSampler
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    Dataset,
+    DistributedSampler,
+    IterableDataset,
+    RandomSampler,
+    get_worker_info,
+)
+from torchdata.stateful_dataloader import StatefulDataLoader
 
+from safelaunch.errors import MisfitError
 from safelaunch.handlers import ResumableLoader, generators, link, protect
 from safelaunch.handlers.loader import LoaderSlot
 from safelaunch.saved import Saved
@@ -51,12 +62,12 @@ def remarks(monkeypatch):
 class Run:
     """A loader and its slot, with the record of each commit, as a guard would keep them."""
 
-    def __init__(self, plain, record=None):
+    def __init__(self, plain, record=None, resized=False):
         self.loader = ResumableLoader(plain)
         self.slot, self.records = LoaderSlot("loader", self.loader), []
         if record is not None:
             shared, own, random_state = pickle.loads(record)
-            self.slot.restore(Saved(None, {}, {"loader": shared}, {"loader": own}, {}))
+            self.slot.restore(Saved(None, {}, {"loader": shared}, {"loader": own}, {}, resized))
             self.slot.connect(lambda: generators.set_state(random_state), lambda: None)
             generators.set_state(random_state)
 
@@ -224,3 +235,62 @@ def test_loops_of_other_shapes_resume_from_every_step(loop):
         seen = expected[:done]
         loop(Run(LOADERS["shuffled"](Numbers()), record), seen)
         assert seen == expected, done
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        worker = get_worker_info()
+        for index in range(worker.id if worker else 0, SIZE, worker.num_workers if worker else 1):
+            yield index + round(torch.rand(1).item(), 3)
+
+
+STREAMS = {
+    "iterable": lambda: DataLoader(Stream(), 4),
+    "iterable with workers": lambda: DataLoader(Stream(), 3, num_workers=2),
+    "stateful": lambda: StatefulDataLoader(Numbers(), 4, shuffle=True),
+    "stateful with workers": lambda: StatefulDataLoader(Numbers(), 4, shuffle=True, num_workers=1),
+}
+
+
+@pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
+@pytest.mark.parametrize("name", STREAMS)
+def test_iterable_and_stateful_loaders_resume_at_the_same_size_only(name):
+    torch.manual_seed(0)
+    whole = Run(STREAMS[name]())
+    expected = whole.train()
+    for done in (1, 3, 4, 7):
+        torch.manual_seed(0)
+        assert Run(STREAMS[name](), whole.records[done - 1]).train() == expected[done:]
+    with pytest.raises(MisfitError, match="resumes only at the same world size"):
+        Run(STREAMS[name](), whole.records[0], resized=True)
+
+
+def test_the_rest_of_an_epoch_is_dealt_out_once_through_any_changes_of_size(remarks):
+    for seed in range(60):
+        chooser = random.Random(seed)
+        size, batch, seen, record = chooser.randint(40, 70), chooser.randint(2, 4), [], None
+        for turn in range(3):
+            ranks, steps = chooser.randint(1, 4), []
+            for rank in range(ranks):
+                loader = DataLoader(range(size), batch, sampler=DistributedSampler(range(size), ranks, rank))
+                run = Run(loader, record, resized=True)
+                for indices in run.loader:
+                    seen += indices.tolist()
+                    run.commit()
+                    if turn < 2:
+                        break
+                steps.append(len(run.records))
+            assert len(set(steps)) == 1, seed
+            record = run.records[-1]
+        assert sorted(seen) == list(range(size)), seed
+        assert run.loader.epoch == 1
+
+
+def test_a_loader_that_cannot_be_dealt_out_is_refused_in_mid_epoch_only(remarks):
+    whole = Run(LOADERS["shuffled"](Numbers()))
+    whole.train()
+    with pytest.raises(MisfitError, match="only a loader with a DistributedSampler"):
+        Run(LOADERS["shuffled"](Numbers()), whole.records[0], resized=True)
+    assert [found[0] for found in Run(LOADERS["shuffled"](Numbers()), whole.records[2], resized=True).train()] == [
+        1
+    ] * 3 + [2] * 3

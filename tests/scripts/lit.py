@@ -91,6 +91,12 @@ class Model(pl.LightningModule):
         self.error = torchmetrics.MeanAbsoluteError()
         self.batches = 0
 
+    def configure_model(self):
+        if CONFIG.get("sharded"):
+            from torch.distributed.fsdp import fully_shard
+
+            fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
     def loss(self, batch):
         self.batches += 1
         x, y = batch
@@ -174,7 +180,9 @@ def fit(model, **settings):
     trainer = pl.Trainer(
         accelerator="cpu",
         devices=int(os.environ["WORLD_SIZE"]),
-        strategy=pl.strategies.DDPStrategy(timeout=timedelta(seconds=CONFIG.get("timeout", 1800))),
+        strategy=pl.strategies.ModelParallelStrategy(2, 1)
+        if CONFIG.get("sharded")
+        else pl.strategies.DDPStrategy(timeout=timedelta(seconds=CONFIG.get("timeout", 1800))),
         accumulate_grad_batches=2 if model.automatic_optimization else 1,
         callbacks=chosen,
         logger=pl.loggers.CSVLogger("."),
