@@ -14,6 +14,7 @@ import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+import torch
 from torch.distributed.elastic import timer
 from torch.distributed.elastic.agent.server.api import RunResult, WorkerGroup, WorkerState
 from torch.distributed.elastic.multiprocessing.errors import ProcessFailure
@@ -60,7 +61,7 @@ class Agent(torch_adapter.ElasticAgentBase):
         self._logs: AttemptLogs
 
     def supervise(self) -> RunResult:
-        torch_adapter.load_dcp()  # while the template does its own imports
+        torch.set_num_threads(1)  # the agent checks snapshots with torch, and the cores are the workers'
         with self._file_timer():
             while (status := self._run_attempt()) is None:
                 self._number += 1

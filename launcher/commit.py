@@ -10,6 +10,7 @@ from pathlib import Path
 from safelaunch import checkpoint as ckpt
 from safelaunch import codec
 from safelaunch.checkpoint import Chunk, FileEntry, Index, Manifest, TensorEntry
+from safelaunch.dcp_format import dcp_metadata
 from safelaunch.files import sync_directory, write_all
 from safelaunch.messages import Written
 from safelaunch.tensorfile import FileWriter, contiguous_strides
@@ -17,7 +18,6 @@ from safelaunch.tensorfile import FileWriter, contiguous_strides
 from .coverage import Plan
 from .evidence import Copies
 from .rescue import Share
-from .torch_adapter import dcp_metadata
 
 SMALL_STATE = f"small{ckpt.DATA_SUFFIX}"
 

@@ -7,19 +7,15 @@ import argparse
 import contextlib
 import inspect
 import logging
-import pickle
 import signal
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.distributed import run
 from torch.distributed.elastic import events
 from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
 from torch.distributed.launcher.api import LaunchConfig
-
-if TYPE_CHECKING:
-    from safelaunch.checkpoint import Index
 
 
 class ElasticAgentBase(SimpleElasticAgent):
@@ -109,30 +105,3 @@ def with_numa_binding(command: tuple[str, ...], local_rank: int, config: LaunchC
     return binding._maybe_wrap_command_args_with_numa_binding(
         command, gpu_index=local_rank, numa_options=config.numa_options
     )
-
-
-def load_dcp() -> None:
-    """Import now what `dcp_metadata` needs, so that no rescue waits for it."""
-    import torch.distributed.checkpoint.filesystem
-
-    torch.set_num_threads(1)  # the agent checks snapshots with torch, and the cores are the workers'
-
-
-def dcp_metadata(index: Index) -> bytes:
-    """The `.metadata` file, which lets `torch.distributed.checkpoint` read our checkpoints."""
-    import torch
-    from torch.distributed.checkpoint import filesystem
-    from torch.distributed.checkpoint import metadata as dcp
-
-    tensors: dict[str, Any] = {}
-    storage = {}
-    for key, entry in index.tensors.items():
-        boxes = [dcp.ChunkStorageMetadata(torch.Size(chunk.offsets), torch.Size(chunk.sizes)) for chunk in entry.chunks]
-        properties = dcp.TensorProperties(dtype=getattr(torch, entry.dtype))
-        tensors[key] = dcp.TensorStorageMetadata(properties, torch.Size(entry.shape), boxes)
-        for chunk in entry.chunks:
-            length = chunk.data + chunk.nbytes - chunk.start
-            storage[dcp.MetadataIndex(key, chunk.offsets)] = filesystem._StorageInfo(chunk.file, chunk.start, length)
-    metadata = dcp.Metadata(tensors, {key: tuple(key.split(".", 1)) for key in tensors}, storage)
-    metadata.version = "1.0.0"
-    return pickle.dumps(metadata)

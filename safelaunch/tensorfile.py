@@ -9,55 +9,17 @@ from __future__ import annotations
 
 import contextlib
 import os
-import pickle
-import struct
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import xxhash
 
+from .dcp_format import header
 from .files import write_all
 from .messages import Stored, Written
 
-_MAGIC, _STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
-_SYSTEM = {"protocol_version": _STREAM_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
-_PREAMBLE = b"".join(pickle.dumps(part, 2) for part in (_MAGIC, _STREAM_VERSION, _SYSTEM))
-_STORAGE_KEYS = pickle.dumps(["0"], 2)
 _BUFFER_BYTES = 1 << 18
 _WRITEBACK_BYTES = 1 << 24
-
-
-def _integer(value: int) -> bytes:
-    return pickle.LONG1 + b"\x08" + struct.pack("<q", value)
-
-
-def _text(value: str) -> bytes:
-    return pickle.BINUNICODE + struct.pack("<I", len(value)) + value.encode()
-
-
-def _name(module: str, name: str) -> bytes:
-    return pickle.GLOBAL + f"{module}\n{name}\n".encode()
-
-
-def _tuple(*items: bytes) -> bytes:
-    return pickle.MARK + b"".join(items) + pickle.TUPLE
-
-
-def header(dtype: str, sizes: Sequence[int], strides: Sequence[int], nbytes: int) -> bytes:
-    storage = _tuple(
-        _text("storage"), _name("torch", "ByteStorage"), _text("0"), _text("cpu"), _integer(nbytes), pickle.NONE
-    )
-    arguments = _tuple(
-        storage + pickle.BINPERSID,
-        _integer(0),
-        _tuple(*map(_integer, sizes)),
-        _tuple(*map(_integer, strides)),
-        pickle.NEWFALSE,
-        _name("collections", "OrderedDict") + pickle.EMPTY_TUPLE + pickle.REDUCE,
-        _name("torch", dtype),
-    )
-    tensor = pickle.PROTO + b"\x02" + _name("torch._utils", "_rebuild_tensor_v3") + arguments + pickle.REDUCE
-    return _PREAMBLE + tensor + pickle.STOP + _STORAGE_KEYS + struct.pack("<q", nbytes)
 
 
 def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
