@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .guard import Guard, protect
     from .lightning_callback import SafeLaunchCallback
-    from .link import failure_pending
+    from .link import failure_pending, long_section
     from .loader import ResumableLoader
     from .store_barrier import barrier
 
-__all__ = ["Guard", "ResumableLoader", "SafeLaunchCallback", "barrier", "failure_pending", "protect"]
+__all__ = ["Guard", "ResumableLoader", "SafeLaunchCallback", "barrier", "failure_pending", "long_section", "protect"]
 
 _HOMES = {
     "Guard": "guard",
     "protect": "guard",
     "failure_pending": "link",
+    "long_section": "link",
     "ResumableLoader": "loader",
     "barrier": "store_barrier",
     "SafeLaunchCallback": "lightning_callback",

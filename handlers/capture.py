@@ -46,7 +46,8 @@ def attach() -> link.Link | None:
             fail(error)
 
         sys.excepthook = excepthook
-        atexit.register(finish)
+        atexit.register(_end, agent)
+        atexit.register(agent.finish)
     return agent
 
 
@@ -67,6 +68,13 @@ def run(script: Callable[[], object]) -> None:
 def finish() -> None:
     if (agent := link.current()) is not None and not agent.failed:
         agent.finish()
+        atexit.register(_end, agent)  # the first to run, and only once the script's other threads have ended
+
+
+def _end(agent: link.Link) -> None:
+    if link.current() is agent:
+        agent.pulse.stop()
+        agent.send(m.Ended())
 
 
 def report(error: BaseException) -> None:

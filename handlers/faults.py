@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import re
+import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from types import FrameType, TracebackType
 
 from safelaunch.messages import Fault
@@ -59,6 +60,23 @@ def describe_exit(code: int, frame: FrameType) -> Fault:
     entries = [entry for entry in traceback.extract_stack(frame) if not _is_bootstrap(entry.filename)]
     stack = "Stack (most recent call last):\n" + "".join(traceback.format_list(entries))
     return Fault("exit", f"exited with status {code} through os._exit", stack, code)
+
+
+def handled_in(thread: int) -> Fault | None:
+    """The exception that another thread is handling."""
+    found: object = sys._current_exceptions().get(thread)
+    error = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
+    return describe(error) if isinstance(error, BaseException) and is_failure(error) else None
+
+
+def stack_text(frames: Sequence[FrameType]) -> str:
+    """Innermost first, as faulthandler has it."""
+    own = [
+        f
+        for f in frames
+        if not _is_bootstrap(f.f_code.co_filename) and not f.f_code.co_filename.startswith(_WRAPPER_FILES)
+    ]
+    return "".join(f'File "{f.f_code.co_filename}", line {f.f_lineno} in {f.f_code.co_name}\n' for f in own)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

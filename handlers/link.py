@@ -11,7 +11,7 @@ import sys
 import threading
 import traceback
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Protocol
 
@@ -24,6 +24,8 @@ from safelaunch.text import say
 from . import faults, torch_adapter
 from .copier import Copier
 from .gate import Gate
+from .pulse import Pulse
+from .stop_signals import Deferral
 
 # The control thread and the writers take the GIL thousands of times, and a busy main thread keeps it this long.
 _RESCUE_SWITCH_SECONDS = 1e-4
@@ -46,7 +48,7 @@ class Holder(Protocol):
 
 class Link:
     def __init__(self, channel: Channel, welcome: m.Welcome, rank: int) -> None:
-        crash_file, *journal = (channel.take_descriptor() for _ in range(SLOTS + 2))
+        crash_file, stack_file, *journal = (channel.take_descriptor() for _ in range(SLOTS + 3))
         self.rank, self.world_size, self.welcome = rank, welcome.world_size, welcome
         self.journal = Journal(journal)
         self.gate = Gate()
@@ -66,6 +68,10 @@ class Link:
         self._idle = False
         self._saves_changed = threading.Condition()
         faulthandler.enable(crash_file, all_threads=True)
+        faulthandler.register(m.DUMP_SIGNAL, stack_file, all_threads=True)
+        self._stopping = threading.Event()
+        self._deferral: Deferral | None = None
+        self.pulse = Pulse(self.send, lambda: self.gate.serial)
         threading.Thread(target=self._serve, name="safelaunch-control", daemon=True).start()
 
     def send(self, message: m.Message) -> None:
@@ -87,7 +93,7 @@ class Link:
             frame = sys._current_frames().get(main)
             waiting_in = torch_adapter.waiting_in(f for f, _ in traceback.walk_stack(frame)) if frame else None
             call, since = (self.holder.call, self.holder.since) if self.holder else (-1, 0)
-            self.send(m.Status(census, call, serial, since, dirty, updating, waiting_in, _handled_in(main)))
+            self.send(m.Status(census, call, serial, since, dirty, updating, waiting_in, faults.handled_in(main)))
 
     def next_call(self) -> int:
         """End the present call of `protect`, if there is one, and return the number of the next."""
@@ -109,6 +115,7 @@ class Link:
             self.gate.leave(serial)
             self.holder = holder
         self._calls += 1
+        self._deferral = Deferral(self.welcome.signals, self._stopping)
         self.send(m.Protected(holder.call, step))
         self.update_census()
 
@@ -124,6 +131,8 @@ class Link:
         if self.holder is not None:
             self.ask(m.Finished(self.holder.call, self.gate.serial))
             self.holder.detach()
+            if self._deferral is not None:
+                self._deferral.undo()
             with self._answering:
                 self.holder = None
 
@@ -165,6 +174,8 @@ class Link:
             case m.Notice():
                 self.failure_pending |= message.failure
                 self.gate.close()
+                if message.stopping:
+                    self._stopping.set()
                 self.copier.interrupt(True)
                 if self._census is None:
                     self._switch_interval = sys.getswitchinterval()
@@ -223,12 +234,6 @@ class Link:
         faulthandler.disable()
 
 
-def _handled_in(thread: int) -> m.Fault | None:
-    found: object = sys._current_exceptions().get(thread)
-    error = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
-    return faults.describe(error) if isinstance(error, BaseException) and faults.is_failure(error) else None
-
-
 _link: Link | None = None
 
 
@@ -274,6 +279,11 @@ def failure_pending() -> bool:
     is passing through, since those run before safelaunch sees the exception.
     """
     return faults.is_failure(sys.exc_info()[1]) or (_link is not None and _link.failure_pending)
+
+
+def long_section() -> AbstractContextManager[None]:
+    """Marks code that may rightly take any time with no progress. While any rank is inside, no hang is declared."""
+    return _link.pulse.long_section() if _link is not None else nullcontext()
 
 
 _remarks: set[str] = set()

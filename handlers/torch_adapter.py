@@ -7,10 +7,13 @@ import copy
 import functools
 import inspect
 import operator
+import pickle
 import sys
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
+
+from safelaunch.messages import Collective
 
 from .importhooks import when_imported
 
@@ -176,11 +179,61 @@ def waiting_in(frames: Iterable[FrameType]) -> str | None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if module == _C10D and (function.startswith(_COLLECTIVES) or function == "init_process_group"):
             return function
+        if (module, function) == ("safelaunch.handlers.store_barrier", "barrier"):
+            return function
         if module == "torch.autograd" and function == "backward":
             return "backward"
         if module == "torch.nn.parallel.distributed" and function in ("_pre_forward", "__init__"):
             return "DistributedDataParallel"
     return None
+
+
+def waits_for_loader(frames: Iterable[FrameType]) -> bool:
+    return any(frame.f_code.co_name == "_try_get_data" for frame in frames)
+
+
+def ignore_loader_deaths() -> Callable[[], None]:
+    """Stop torch's SIGCHLD handler from raising. Returns what undoes it."""
+    if (module := sys.modules.get("torch.utils.data._utils.signal_handling")) is None:
+        return lambda: None
+    handling: Any = module
+    handling._error_if_any_worker_fails = lambda: None
+    return lambda: setattr(handling, "_error_if_any_worker_fails", sys.modules["torch"]._C._error_if_any_worker_fails)
+
+
+_recorders: list[Callable[..., bytes]] = []
+
+
+def on_optimizer_step(callback: Callable[[], None]) -> None:
+    def register(torch: Any) -> None:
+        from torch.optim.optimizer import register_optimizer_step_post_hook
+
+        tracing = torch.compiler.is_dynamo_compiling
+        register_optimizer_step_post_hook(lambda *_: None if tracing() else callback())
+        # Found here, once torch is whole, since the pulse's thread must not meet it half imported.
+        c10d = getattr(torch._C, "_distributed_c10d", None)
+        _recorders.extend(getattr(c10d, name) for name in ("_dump_fr_trace", "_dump_nccl_trace") if hasattr(c10d, name))
+
+    when_imported("torch", register)
+
+
+def collective_counts() -> tuple[int, bool | None]:
+    """How many collectives this rank has begun and ended, and whether any is in flight: None if that is not known."""
+    groups = [group for dump in _recorders for group in pickle.loads(dump(False, False, True))["pg_status"].values()]
+    counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
+    pending = any(begun > max(ended, 0) for begun, ended in counts) if counts else None
+    return sum(max(0, begun) + max(0, ended) for begun, ended in counts) + _collectives, pending
+
+
+def oldest_pending_collective() -> Collective | None:
+    entries = [entry for dump in _recorders for entry in pickle.loads(dump(True, False, True)).get("entries", ())]
+    if (
+        entry := min((e for e in entries if not e["retired"]), key=lambda e: e["time_created_ns"], default=None)
+    ) is None:
+        return None
+    name, number = entry["profiling_name"].rpartition(":")[2], 0 if entry["is_p2p"] else entry["collective_seq_id"]
+    sizes = str(entry["input_sizes"]) if name == "all_reduce" else ""  # other collectives may be uneven
+    return Collective(name, entry["process_group"][0], number, sizes, entry["timeout_ms"] / 1000)
 
 
 _collectives = 0

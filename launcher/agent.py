@@ -36,6 +36,7 @@ from .saver import Outcome
 from .spawner import KILL_SECONDS
 
 _LOGS_SECONDS = 10.0
+_EXIT_SECONDS = 1.0  # of --shutdown-timeout, kept for killing the workers
 
 
 class Agent(torch_adapter.ElasticAgentBase):
@@ -68,7 +69,7 @@ class Agent(torch_adapter.ElasticAgentBase):
         self.status = status
         self._job.run.event("job_ended", self._number, f"exit status {status}", status=status)
         self._say_how_to_resume()
-        written = self._job.run.flush(_LOGS_SECONDS if self._job.loop.signals else self._job.saver.timeout)
+        written = self._job.run.flush(_EXIT_SECONDS / 2 if self._job.loop.signals else self._job.saver.timeout)
         if status == errors.FINISHED:
             ranks = [worker.global_rank for worker in self.get_worker_group().workers]
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
@@ -91,9 +92,10 @@ class Agent(torch_adapter.ElasticAgentBase):
                     return self._refuse(attempt.crew.refusal)
                 if job.loop.signals:
                     return self._drain(job.loop.signals[0])
-                if not attempt.crew.failed:
+                if not attempt.failed:
                     return errors.FINISHED
                 diagnosis = attempt.diagnose()
+                job.metrics.end_training(diagnosis.failed_at)
                 found, lines = self._rescue(diagnosis)
                 if not attempt.let_handlers_run(found.root_cause):
                     return self._restart_or_give_up(found, lines, diagnosis.failed_at)
@@ -106,7 +108,8 @@ class Agent(torch_adapter.ElasticAgentBase):
     def start_workers(self, group: WorkerGroup) -> dict[int, int]:
         job, restarts = self._job, self._policy.restarts
         variables = {
-            w.local_rank: environment.worker_variables(group, w, restarts, job.environment) for w in group.workers
+            w.local_rank: environment.worker_variables(group, w, restarts, job.environment, job.times_collectives)
+            for w in group.workers
         }
         self._logs = AttemptLogs(job.config, variables)
         # A script that restarts from scratch gets new random numbers, as it would from torchrun.
@@ -148,10 +151,14 @@ class Agent(torch_adapter.ElasticAgentBase):
         return m.Spawn(rank, program, command, job.environment | variables, stdout, stderr, hash_seed)
 
     def _announce_resume(self) -> None:
-        start = self._attempt.start
+        start, job = self._attempt.start, self._job
+        job.metrics.begin_training()
+        if (given := getattr(job.options.torchrun, "shutdown_timeout", None)) is not None:
+            job.loop.stop_seconds = max(0.0, given - _EXIT_SECONDS)
         where = f"resumed at step {start.manifest.step}" if start is not None else "started again from step 0"
         if self._restart is not None:
             seconds = time.monotonic() - self._restart[1]
+            self._job.metrics.observe(self._job.metrics.recoveries, seconds)
             say(f"{self._restart[0]}; {where}, {seconds:.2f} s after the failure")
             self._job.run.event("resumed", self._number, where, seconds=seconds)
         elif start is not None:
@@ -173,9 +180,10 @@ class Agent(torch_adapter.ElasticAgentBase):
     def _drain(self, number: signal.Signals) -> int:
         say(f"stopping on {number.name}")
         self._job.run.event("signal", self._number, number.name)
-        if self._attempt.crew.protected:
+        self._job.metrics.end_training()
+        if protected := self._attempt.crew.protected:
             self._say_outcome(self._attempt.save("signal"))
-        self._attempt.stop(number)
+        self._attempt.stop(None if protected else number)
         return errors.SIGNAL_BASE + number
 
     def _rescue(self, diagnosis: Diagnosis) -> tuple[Report, list[str]]:
@@ -200,6 +208,10 @@ class Agent(torch_adapter.ElasticAgentBase):
                 job.run.later(lambda: write_error_file(Path(path), found.root_cause.as_fault()))
             return errors.TRAINING_FAILED
         self._restart = decision.reason, failed_at
+        job.metrics.restarts[found.root_cause.kind] += 1
+        if found.recovery is not None and (lost := found.recovery.steps_lost):
+            done = found.recovery.finished_step - (attempt.start.manifest.step if attempt.start else 0)
+            job.metrics.lose(lost, (failed_at - attempt.crew.started_at) * lost / max(done, lost))
         if self._protected:
             began = time.monotonic()
             job.saver.refresh(job.loop)

@@ -12,13 +12,14 @@ from safelaunch import messages as m
 from safelaunch import processes
 from safelaunch.text import say
 
-from . import cgroup, report
+from . import cgroup, hangs, report
 from .census import Census
 from .crew import Crew, Member
 from .failures import Failure, Symptoms, Verdict, judge
 from .job import Job
 from .periodic import Periodic
 from .saver import Outcome
+from .watchdog import Hang, Watchdog
 
 # How long to wait for the rank that caused a communication error to own up. An abort is seldom a peer's fault.
 ROOT_CAUSE_SECONDS = 2.0
@@ -41,13 +42,16 @@ class Attempt:
         self.start = job.saver.latest
         self._job, self._seed, self._on_resumed = job, seed, on_resumed
         self._extending, job.extending = job.extending, False
-        self._shown: str | None = None
         self._files_owed = True
         self._oom_kills = cgroup.oom_kills()
         self._census: Census | None = None
         self._tried_final: tuple[int, int] | None = None
         self.crew = Crew(job.loop, ranks, self._welcome, self._on_message)
         self.periodic = Periodic(job, self.crew, number, self._pause_and_save)
+        self.watchdog = Watchdog(job, self.crew, number)
+        self.hang: Hang | None = None
+        self._step = self.start.manifest.step if self.start is not None else 0
+        job.metrics.step = self.step
         job.spawner.on_message = self.crew.on_process
 
     def _welcome(self, rank: int) -> m.Welcome:
@@ -64,6 +68,7 @@ class Attempt:
             extending=self._extending,
             lightning=options.lightning,
             every=tuple(filter(None, (options.snapshot_every.steps, options.checkpoint_every.steps))),
+            signals=tuple(map(int, options.signals)),
         )
 
     def _on_message(self, message: m.Message) -> None:
@@ -87,12 +92,31 @@ class Attempt:
         def finished() -> bool:
             return any(member.finished for member in crew)
 
-        while not over():
+        while not over() and self.hang is None:
             if finished():
                 self._save_finished()
-            else:
-                seconds = self.periodic.advance()
+                continue
+            seconds = self.periodic.advance()
+            self.hang = self.watchdog.look()
+            if self.hang is None:
+                self._note_training()
+                seconds = min(seconds, self.watchdog.seconds_to_next_look())
                 loop.until(lambda: over() or finished() or self.periodic.has_news(), seconds)
+
+    @property
+    def failed(self) -> bool:
+        return self.crew.failed or self.hang is not None
+
+    def step(self) -> int:
+        """For the metrics' thread, so it reads no journal: that may be closed meanwhile."""
+        return self._step
+
+    def _note_training(self) -> None:
+        steps = [found.step for member in self.crew if (found := member.journal.progress())]
+        pulses = [member.pulse for member in self.crew if member.pulse is not None]
+        self._step = max(steps or [pulse.steps for pulse in pulses], default=self._step)
+        if not self._job.bootstrap or any(pulse.steps or pulse.collectives for pulse in pulses):
+            self._job.metrics.begin_training()
 
     def _pause_and_save(self) -> None:
         """A periodic checkpoint when there is no memory for a copy."""
@@ -128,6 +152,7 @@ class Attempt:
         saver = self._job.saver
         census = census or self._census or Census(self.crew, False, saver.timeout)
         outcome = saver.save(self.crew, census, self.periodic, self.number, reason)
+        self.watchdog.excuse()
         if outcome.summary is not None:
             self._job.note_checkpoint(self.number, reason)
         elif outcome.problem is not None:
@@ -137,6 +162,9 @@ class Attempt:
     def diagnose(self) -> Diagnosis:
         """Tell the workers, find the root cause and show it, and ask where the other ranks are."""
         crew, loop = self.crew, self._job.loop
+        if self.hang is not None:
+            return self._diagnose_hang(self.hang)
+        before = self.watchdog.ranks()
         census = self._census = Census(crew, True, self._job.saver.timeout)
 
         def known() -> bool:
@@ -146,9 +174,9 @@ class Attempt:
             return verdict.certain or all(member.failed_at is not None or not member.running for member in crew)
 
         loop.until(known, ROOT_CAUSE_SECONDS)
-        root = self._judge(census).root_cause
-        if root.message != self._shown:  # it is shown already if the script caught it for a while
-            say(report.root_cause_text(root))
+        verdict = self._judge(census)
+        root = verdict.root_cause if verdict.certain else self._absentee(verdict.root_cause, before)
+        self._show(root)
         census.await_answers()
         later = self._judge(census)
         everyone = {failure.rank: failure for failure in (*later.others, later.root_cause, *later.victims)}
@@ -162,6 +190,43 @@ class Attempt:
         }
         failed_at = min(member.failed_at for member in crew if member.failed_at is not None)
         return Diagnosis(Verdict(root, victims, others, later.certain), waiting, failed_at)
+
+    def _show(self, root: Failure) -> None:
+        """A traceback is shown once, though the script may have held on to its exception for a while."""
+        shown = root.kind == "exception" and root.message in self.watchdog.shown
+        say(report.root_cause_text(root, with_traceback=not shown))
+
+    def _absentee(self, victim: Failure, before: list[hangs.Seen]) -> Failure:
+        """Only victims have spoken. The cause may be a rank that left with status 0, or one that they timed out on."""
+        if victim.kind != "exception":
+            return victim
+        if gone := [member for member in self.crew if member.ended or member.exit_code == 0]:
+            message = f"rank {gone[0].rank} exited with status 0 while rank {victim.rank} waited for it"
+            return self._failure(gone[0], m.Fault("hang", message, "", 0))
+        if "Timed out" in victim.message and any(seen.waits for seen in before):
+            hang = self.watchdog.describe(hangs.blame(before, "the process group's timeout has run out"), before)
+            return self._failure(
+                self.crew.members[hang.finding.rank], m.Fault("hang", hang.finding.message, hang.stacks)
+            )
+        return victim
+
+    def _diagnose_hang(self, hang: Hang) -> Diagnosis:
+        finding = hang.finding
+        root = self._failure(
+            self.crew.members[finding.rank], finding.fault or m.Fault("hang", finding.message, hang.stacks)
+        )
+        self._census = Census(self.crew, True, self._job.saver.timeout, stuck=True)
+        self._show(root)
+        return Diagnosis(Verdict(root, (), (), True), hang.waiting, hang.since)
+
+    def _failure(self, member: Member, fault: m.Fault) -> Failure:
+        step, host = self._step_of(member), socket.gethostname()
+        return Failure(member.rank, host, fault.kind, fault.message, fault.traceback, step, fault.exit_code)
+
+    def _step_of(self, member: Member) -> int | None:
+        if (progress := member.journal.progress()) is not None:
+            return progress.step + 1
+        return self.start.manifest.step + 1 if self.start is not None else None
 
     def let_handlers_run(self, root: Failure) -> bool:
         """Let interrupted ranks run their exception hooks. True if all were, and the script may be about to go on.
@@ -189,7 +254,8 @@ class Attempt:
             return False
         for member in crew:
             member.fault, member.failed_at, member.interrupted = None, None, False
-        self._shown, self._census, self._files_owed = root.message, None, True
+        self._census, self._files_owed = None, True
+        self.watchdog.shown.add(root.message)
         crew.reopen()
         return True
 
@@ -208,10 +274,6 @@ class Attempt:
         return judge(symptoms, out_of_memory=killed and cgroup.oom_kills() > self._oom_kills)
 
     def _symptoms(self, member: Member, census: Census) -> Symptoms:
-        if (progress := member.journal.progress()) is not None:
-            step: int | None = progress.step + 1
-        else:
-            step = self.start.manifest.step + 1 if self.start is not None else None
         status, crash_stack = census.answer(member), "" if member.running else member.crash_stack()
         handling = status.handling if status is not None else None
         # The note is not withdrawn when a script carries on. It holds if the rank crashed in that collective.
@@ -219,16 +281,24 @@ class Attempt:
             handling = member.handling
         host = socket.gethostname()
         return Symptoms(
-            member.rank, host, step, member.failed_at, member.fault, member.exit_code, crash_stack, handling
+            member.rank,
+            host,
+            self._step_of(member),
+            member.failed_at,
+            member.fault,
+            member.exit_code,
+            crash_stack,
+            handling,
         )
 
     def stop(self, forward: signal.Signals | None) -> None:
         """End the workers. A script gets the signal `forward` first, and time to handle it, as under torchrun."""
         crew, loop = self.crew, self._job.loop
-        failure = not loop.signals or self._census is not None
         census = self._census
-        crew.release(failure, self._checkpoint_for_files())
-        if failure:
+        # A protected job has been saved. A handler of its own could only train on, or hang in a collective.
+        quiet = not loop.signals or census is not None or forward is None
+        crew.release(quiet, self._checkpoint_for_files() if census is not None else None)
+        if quiet:
             heard = [member for member in crew if member.fault or census is None or census.answer(member)]
             seconds = FAREWELL_SECONDS + self._export_seconds()
             loop.until(

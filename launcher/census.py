@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable
 
 from safelaunch import messages as m
 
 from .coverage import Standing
 from .crew import Crew, Member
+from .hangs import SILENT_SECONDS
 
 # How long a rank gets to answer, and a healthy one to finish the step that another has begun, plus two steps' time.
 GRACE_SECONDS = 5.0
+STUCK_SECONDS = 1.0
 
 
 class Census:
-    def __init__(self, crew: Crew, failure: bool, most_seconds: float) -> None:
-        self._crew, self._most_seconds = crew, most_seconds
+    def __init__(self, crew: Crew, failure: bool, most_seconds: float, stuck: bool = False) -> None:
+        """With `stuck`, the ranks are known to be at a standstill, and waiting for them would be in vain."""
+        self._crew, self._most_seconds = crew, STUCK_SECONDS if stuck else most_seconds
+        self._stuck, self._asked = stuck, False
         self._failure = failure
         self._number = crew.notify(failure)
 
@@ -24,7 +29,13 @@ class Census:
         return status if member.channel is not None and status is not None and status.census == self._number else None
 
     def await_answers(self) -> None:
-        self._wait(lambda member: self.answer(member) is not None, GRACE_SECONDS)
+        def silent(member: Member) -> bool:
+            return self._stuck and time.monotonic() - member.heard_at > SILENT_SECONDS
+
+        # Once for each census: a rank that has let one deadline pass gets no second.
+        if not self._asked:
+            self._asked = True
+            self._wait(lambda member: self.answer(member) is not None or silent(member), GRACE_SECONDS)
 
     def settle(self) -> dict[int, Standing]:
         self.await_answers()
@@ -42,9 +53,9 @@ class Census:
 
         if not all(at_rest(member) for member in self._crew):
             seconds = max((r.seconds for member in self._crew for r in member.journal.records()[-2:]), default=0.0)
-            self._wait(at_rest, GRACE_SECONDS + 2 * seconds)
+            self._wait(at_rest, 0 if self._stuck else GRACE_SECONDS + 2 * seconds)
             # No rank may move on from here, or a step that is being written would change under its writer.
-            self._number = self._crew.notify(failure=False)
+            self._number, self._asked = self._crew.notify(failure=False), False
             self.await_answers()
         return {member.rank: self._standing(member, call) for member in self._crew}
 

@@ -59,4 +59,4 @@ def _launch(argv: Sequence[str]) -> int:
         return agent.status
     finally:
         job.spawner.close()
-        job.run.flush(_RECORDS_SECONDS)
+        job.run.flush(0 if job.loop.hurried else _RECORDS_SECONDS)

@@ -25,7 +25,13 @@ class Member:
     rank: int
     journal: Journal = field(default_factory=Journal.create)
     crash_file: int = field(default_factory=lambda: os.memfd_create("safelaunch-crash"))
+    stack_file: int = field(default_factory=lambda: os.memfd_create("safelaunch-stacks"))
     pid: int | None = None
+    peer_pid: int = 0  # of the process that speaks for the rank: under --no-python, a descendant
+    pulse: m.Pulse | None = None
+    heard_at: float = field(default_factory=time.monotonic)
+    progress_at: float = field(default_factory=time.monotonic)
+    ended: bool = False
     channel: Channel | None = None
     protected: m.Protected | None = None
     status: m.Status | None = None
@@ -100,7 +106,7 @@ class Crew:
     def notify(self, failure: bool) -> int:
         """Close every gate and begin a census. Returns its number."""
         self._censuses += 1
-        self._tell_all(m.Notice(self._censuses, failure))
+        self._tell_all(m.Notice(self._censuses, failure, bool(self.loop.signals)))
         return self._censuses
 
     def reopen(self) -> None:
@@ -132,16 +138,16 @@ class Crew:
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
-        _, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+        pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
         if user != os.geteuid():
             connection.close()
             return
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("2l", _SEND_SECONDS, 0))
         channel = Channel(connection)
         self._channels.add(channel)
-        self.loop.watch(connection, lambda: self._greet(channel))
+        self.loop.watch(connection, lambda: self._greet(channel, pid))
 
-    def _greet(self, channel: Channel) -> None:
+    def _greet(self, channel: Channel, pid: int) -> None:
         messages = channel.receive_ready()
         if not messages and not channel.ended:
             return
@@ -152,10 +158,11 @@ class Crew:
         if member is None or member.channel is not None or not member.running:
             self._drop(channel)
             return
-        member.channel, member.left_at = channel, None
+        member.channel, member.left_at, member.peer_pid = channel, None, pid
+        member.heard_at, member.ended = time.monotonic(), False
         self.loop.unwatch(channel.socket)
         self.loop.watch(channel.socket, lambda: self._receive(channel, member))
-        channel.send(self._welcome(member.rank), [member.crash_file, *member.journal.descriptors])
+        channel.send(self._welcome(member.rank), [member.crash_file, member.stack_file, *member.journal.descriptors])
         if self._standing is not None:
             self.send(member, self._standing)
 
@@ -164,10 +171,17 @@ class Crew:
             self._note(member, message)
         if channel.ended:
             self._drop(channel)
-            member.channel, member.left_at = None, time.monotonic()
+            member.channel, member.left_at, member.pulse = None, time.monotonic(), None
 
     def _note(self, member: Member, message: m.Message) -> None:
         match message:
+            case m.Pulse():
+                before, member.pulse, member.heard_at = member.pulse, message, time.monotonic()
+                counts = (before.steps, before.collectives) if before is not None else (0, 0)
+                if counts != (message.steps, message.collectives):
+                    member.progress_at = member.heard_at
+            case m.Ended():
+                member.ended = True
             case m.Failed():
                 if not member.interrupted:
                     member.fault, member.failed_at = message.fault, time.monotonic()
@@ -213,6 +227,7 @@ class Crew:
         for member in self:
             member.journal.close()
             os.close(member.crash_file)
+            os.close(member.stack_file)
 
 
 def _readable(connection: socket.socket) -> bool:

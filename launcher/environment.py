@@ -12,7 +12,10 @@ from safelaunch.errors import UsageError
 from safelaunch.messages import Program
 
 
-def worker_variables(group: WorkerGroup, worker: Worker, restarts: int, base: Mapping[str, str]) -> dict[str, str]:
+def worker_variables(
+    group: WorkerGroup, worker: Worker, restarts: int, base: Mapping[str, str], timed: bool
+) -> dict[str, str]:
+    """If the agent times the collectives itself, NCCL's watchdog is kept from killing a rank in mid-rescue."""
     spec = group.spec
     variables = {
         "RANK": worker.global_rank,
@@ -30,7 +33,7 @@ def worker_variables(group: WorkerGroup, worker: Worker, restarts: int, base: Ma
         "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
         "TORCHELASTIC_RUN_ID": spec.rdzv_handler.get_run_id(),
         "TORCHELASTIC_USE_AGENT_STORE": spec.rdzv_handler.use_agent_store,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": base.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
+        "TORCH_NCCL_ASYNC_ERROR_HANDLING": base.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0" if timed else "1"),
     }
     if getattr(spec, "virtual_local_rank", False):
         variables.update(LOCAL_RANK=0, CUDA_VISIBLE_DEVICES=_own_device(worker.local_rank, base))

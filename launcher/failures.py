@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from safelaunch.messages import FailureKind, Fault
 
 _OUT_OF_MEMORY = "the cgroup's counters show an out-of-memory kill; use less memory or raise the limit"
+_OUR_THREADS = (" in _serve\n", " in _beat\n")
 _HINTS = {
     signal.SIGBUS: "/dev/shm may be full: containers get 64 MB by default, and loader workers pass batches through it",
 }
@@ -93,15 +94,15 @@ def _describe(found: Symptoms, out_of_memory: bool) -> Failure:
         else:
             hint = _OUT_OF_MEMORY if code == -signal.SIGKILL and out_of_memory else _HINTS.get(-code)  # type: ignore[call-overload]
             message = f"killed by {signal_name(-code)}" + (f": {hint}" if hint else "")
-            fault = Fault("signal", message, _tidy(found.crash_stack), code)
+            fault = Fault("signal", message, tidy_stack(found.crash_stack), code)
     return Failure(found.rank, found.host, fault.kind, fault.message, fault.traceback, found.step, fault.exit_code)
 
 
-def _tidy(crash_stack: str) -> str:
+def tidy_stack(crash_stack: str) -> str:
     """faulthandler's dump, less our own threads and frames, and the list of extension modules."""
     blocks = []
     for block in crash_stack.strip().split("\n\n"):
-        if not block.startswith("Extension modules:") and not ("link.py" in block and " in _serve\n" in block):
+        if not block.startswith("Extension modules:") and not any(mark in block for mark in _OUR_THREADS):
             lines = block.splitlines()
             ours = [
                 number for number, line in enumerate(lines) if "bootstrap.py" in line and line.endswith("in _execute")

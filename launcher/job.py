@@ -16,6 +16,7 @@ from safelaunch.text import say
 from . import options as options_module
 from . import torch_adapter
 from .loop import Loop
+from .metrics import Metrics, serve
 from .options import Options
 from .rundir import RunDirectory
 from .saver import Saver
@@ -48,7 +49,13 @@ class Job:
         self.python = sys.executable if options.program.mode == "run_path" else options_module.python()
         self.bootstrap = options.program.mode != "binary" and self._python_has_us()
 
+        self.times_collectives = self.bootstrap and torch_adapter.records_collectives(self.environment)
+        self.longest_pause = 0.0  # without progress, that the job has come back from
+
         self.loop = Loop(options.signals)
+        self.metrics = Metrics()
+        if options.metrics_port is not None:
+            serve(self.metrics, self.config.local_addr, options.metrics_port, lambda: self.loop.turned_at)
         prepare = m.Prepare(options.program, options.warm_start and self.bootstrap, options.preload)
         if prepare.warm and (reason := self._why_cold()) is not None:
             say(f"starting workers cold, which is slower: {reason}")
@@ -65,6 +72,7 @@ class Job:
     def note_checkpoint(self, attempt: int, reason: str) -> None:
         latest = self.saver.latest
         assert latest is not None
+        self.metrics.observe(self.metrics.checkpoints, self.saver.last_seconds)
         self.run.event("checkpoint", attempt, reason, step=latest.manifest.step, folder=latest.path.name)
         if reason == "periodic":  # otherwise the end of the attempt prunes, when no writer is left
             self.run.later(self.saver.pruning())

@@ -15,7 +15,7 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_LONGEST_SELECT = 3600.0
+_LONGEST_SELECT = 30.0  # so that the health probe sees the loop turn
 
 
 def in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
@@ -35,6 +35,9 @@ def in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
 class Loop:
     def __init__(self, stop_signals: Iterable[signal.Signals]) -> None:
         self.signals: list[signal.Signals] = []  # the requests to stop, in order
+        self.stop_seconds = math.inf  # how long after the first of them all saving must be over
+        self.turned_at = time.monotonic()
+        self._signalled_at = math.inf
         self.on_child: Callable[[], None] = lambda: None
         self._selector = selectors.DefaultSelector()
         self._wakeup, self._waker = socket.socketpair()
@@ -44,7 +47,11 @@ class Loop:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in stop_signals:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, lambda received, _: self.signals.append(signal.Signals(received)))
+                signal.signal(number, self._on_signal)
+
+    def _on_signal(self, number: int, _: object) -> None:
+        self.signals.append(signal.Signals(number))
+        self._signalled_at = min(self._signalled_at, time.monotonic())
 
     def watch(self, source: socket.socket, callback: Callable[[], None]) -> None:
         self._selector.register(source, selectors.EVENT_READ, callback)
@@ -59,10 +66,12 @@ class Loop:
         while not done():
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            self.poll(min(left, _LONGEST_SELECT))
+            to_stop = self._signalled_at + self.stop_seconds - time.monotonic()
+            self.poll(min(left, _LONGEST_SELECT, to_stop if to_stop > 0 else left))
         return True
 
     def poll(self, seconds: float = 0) -> None:
+        self.turned_at = time.monotonic()
         for key, _ in self._selector.select(seconds):
             if self._selector.get_map().get(key.fd) is key:  # an earlier callback may have closed it
                 key.data()
@@ -89,8 +98,8 @@ class Loop:
 
     @property
     def hurried(self) -> bool:
-        """The user has pressed Ctrl-C again, and wants nothing more saved."""
-        return signal.SIGINT in self.signals[1:]
+        """Nothing more is to be saved: the user has pressed Ctrl-C again, or the time to stop in is up."""
+        return signal.SIGINT in self.signals[1:] or time.monotonic() >= self._signalled_at + self.stop_seconds
 
     def _woken(self) -> None:
         if signal.SIGCHLD in self._wakeup.recv(4096):

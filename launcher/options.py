@@ -25,6 +25,7 @@ from safelaunch.errors import UsageError
 from safelaunch.messages import Program
 
 from . import torch_adapter
+from .hangs import Timeout
 from .schedule import Interval
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -40,6 +41,8 @@ class Options:
     snapshot_every: Interval
     keep_checkpoints: int
     rescue_timeout: float
+    hang_timeout: Timeout
+    metrics_port: int | None
     preload: tuple[str, ...]
     warm_start: bool
     lightning: bool
@@ -68,6 +71,17 @@ def interval(text: str) -> Interval:
 
 def _interval_or_auto(text: str) -> Interval:
     return Interval(auto=True) if text.strip().lower() == "auto" else interval(text)
+
+
+def _hang_timeout(text: str) -> Timeout:
+    word = text.strip().lower()
+    return Timeout(auto=word == "auto") if word in ("auto", "off") else Timeout(duration(word))
+
+
+def _port(text: str) -> int:
+    if not text.strip().isdecimal() or not 0 < int(text) < 65536:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a port from 1 to 65535")
+    return int(text)
 
 
 def _positive(text: str) -> int:
@@ -150,6 +164,14 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         default="",
         metavar="MODULES",
     )
+    add(
+        "hang-timeout",
+        "How long all ranks may make no progress: a duration, off, or auto, which learns from the run. Default: auto.",
+        type=_hang_timeout,
+        default="auto",
+        metavar="DURATION",
+    )
+    add("metrics-port", "Serve /metrics, /healthz and /readyz on this port.", type=_port, metavar="N")
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
     add("no-lightning", "Do not protect a Lightning Trainer unless the script adds our callback.", action=check_env)
     group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
@@ -167,6 +189,8 @@ def parse(argv: Sequence[str]) -> Options:
         snapshot_every=arguments.snapshot_every,
         keep_checkpoints=arguments.keep_checkpoints,
         rescue_timeout=arguments.rescue_timeout,
+        hang_timeout=arguments.hang_timeout,
+        metrics_port=arguments.metrics_port,
         preload=arguments.preload,
         warm_start=not arguments.no_warm_start,
         lightning=not arguments.no_lightning,

@@ -36,9 +36,11 @@ class Report:
     format_version: int = FORMAT_VERSION
 
 
-def root_cause_text(failure: Failure) -> str:
+def root_cause_text(failure: Failure, with_traceback: bool = True) -> str:
     step = "" if failure.step is None else f" in step {failure.step}"
     body = failure.traceback if failure.kind == "exception" else f"{failure.message}\n{failure.traceback}"
+    if not with_traceback:
+        return f"rank {failure.rank} ({failure.host}) failed{step}, with the exception above"
     return f"rank {failure.rank} ({failure.host}) failed{step}\n{textwrap.indent(body.rstrip(), '  ')}"
 
 
@@ -51,7 +53,7 @@ def bystanders_text(report: Report) -> str | None:
         groups.setdefault("failed in the same way" if same else f"also failed ({first_line})", []).append(failure.rank)
     for failure in report.victims:
         groups.setdefault(f"failed only because rank {report.root_cause.rank} did", []).append(failure.rank)
-    for rank, place in report.waiting.items():
+    for rank, place in report.waiting.items() if report.root_cause.kind != "hang" else ():  # its message has them
         groups.setdefault(f"waited in {place}", []).append(rank)
     return "; ".join(f"{name_ranks(ranks)} {what}" for what, ranks in groups.items()) or None
 

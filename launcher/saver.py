@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
 from typing import Protocol
@@ -48,6 +48,7 @@ class Pending:
 
     future: Future[Checkpoint]
     abandoned: threading.Event
+    began: float = field(default_factory=time.monotonic)
 
 
 class Snapshots(Protocol):
@@ -63,6 +64,7 @@ class Saver:
         self.seed = seed
         self._store, self._keep = checkpoints, keep
         self._sequence = 0
+        self.last_seconds = 0.0  # that the latest checkpoint took to write
 
     def has(self, call: int, serial: int) -> bool:
         """Whether a restart would begin at this commit, or beyond it."""
@@ -132,7 +134,7 @@ class Saver:
 
     def _rescue(self, crew: Crew, plan: Plan, attempt: int, reason: str, broken_off: int, deadline: float) -> int:
         """Returns the number of ranks that wrote."""
-        folder, manifest = self._begin(plan, attempt, reason)
+        (folder, manifest), began = self._begin(plan, attempt, reason), time.monotonic()
         try:
             crew.loop.call(lambda: commit.begin(folder), deadline - time.monotonic())
             shares = Rescue(crew, plan, folder, deadline).run()
@@ -141,7 +143,7 @@ class Saver:
             with contextlib.suppress(OSError):  # on a full disk, the next attempt needs the room
                 crew.loop.call(lambda: store.remove(folder), min(self.timeout, _CLEANUP_SECONDS))
             raise
-        self.latest = Checkpoint(folder, manifest)
+        self.latest, self.last_seconds = Checkpoint(folder, manifest), time.monotonic() - began
         return len({share.rank for share in shares}) or len(plan.writers)
 
     def start_writing(self, loop: Loop, snapshot: Snapshot, attempt: int, reason: str) -> Pending:
@@ -169,7 +171,7 @@ class Saver:
             pending.abandoned.set()
             return _cause(error)
         if not self.has(*written.position):
-            self.latest = written
+            self.latest, self.last_seconds = written, time.monotonic() - pending.began
         return None
 
     def refresh(self, loop: Loop) -> None:

@@ -8,9 +8,10 @@ import contextlib
 import inspect
 import logging
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.distributed import run
 from torch.distributed.elastic import events
 from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec
@@ -91,6 +92,12 @@ def _quiet(logger: logging.Logger) -> Iterator[None]:
 
 def rendezvous_backends() -> list[str]:
     return sorted(rendezvous_handler_registry._registry)
+
+
+def records_collectives(environment: Mapping[str, str]) -> bool:
+    """Whether workers will have the flight recorder, which is how the agent sees a collective that is overdue."""
+    size = environment.get("TORCH_FR_BUFFER_SIZE", environment.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))
+    return size != "0" and hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 
 
 def binds_numa(config: LaunchConfig) -> bool:

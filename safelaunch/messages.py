@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import signal
 from dataclasses import dataclass
 from typing import Literal
 
 AGENT_VARIABLE = "SAFELAUNCH_AGENT"
 RUN_DIR_VARIABLE = "SAFELAUNCH_RUN_DIR"
+
+PULSE_SECONDS = 0.5
+DUMP_SIGNAL = int(signal.SIGRTMAX) - 5  # a worker and its forks answer it with their stacks
 
 FailureKind = Literal["exception", "signal", "exit", "hang", "node_lost"]
 
@@ -51,6 +55,17 @@ class Fault:
     from_peer: bool = False  # a communication error: what a rank gets when another one goes away
 
 
+@dataclass(frozen=True)
+class Collective:
+    """One that is in flight, from the flight recorder."""
+
+    name: str
+    group: str
+    number: int  # in its group's sequence; 0 for a send or a receive
+    sizes: str
+    timeout: float
+
+
 # Worker to agent.
 
 
@@ -75,6 +90,25 @@ class Inventory(Message):
     serial: int
     pieces: tuple[Piece, ...]
     digests: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Pulse(Message):
+    beat: int
+    steps: int
+    collectives: int
+    waiting_in: str | None = None
+    loading: bool = False
+    in_long_section: bool = False
+    # These three are filled in only when nothing has moved since the pulse before.
+    collective: Collective | None = None
+    stack: str = ""
+    handling: Fault | None = None
+
+
+@dataclass(frozen=True)
+class Ended(Message):
+    """The script has returned."""
 
 
 @dataclass(frozen=True)
@@ -173,7 +207,7 @@ class Idle(Message):
 
 @dataclass(frozen=True)
 class Welcome(Message):
-    """Comes with the descriptors of the crash file and the journal."""
+    """Comes with the descriptors of the crash file, the stack file and the journal."""
 
     world_size: int
     seed: int
@@ -183,6 +217,7 @@ class Welcome(Message):
     extending: bool = False  # the run had ended with success, and has been launched again
     lightning: bool = True  # whether to protect a `Trainer` unasked
     every: tuple[int, ...] = ()  # the intervals that are given in steps
+    signals: tuple[int, ...] = ()  # those on which the agent saves and stops
 
 
 @dataclass(frozen=True)
@@ -191,6 +226,7 @@ class Notice(Message):
 
     census: int
     failure: bool
+    stopping: bool = False  # the agent has had a signal
 
 
 @dataclass(frozen=True)

@@ -63,6 +63,21 @@ def kill_all(find: Callable[[], list[int]], timeout: float, *, last: bool) -> li
     return []
 
 
+def is_stopped(pid: int) -> bool:
+    """By a signal. A debugger's stop is another state."""
+    return _read(pid, "stat").rpartition(b")")[2].split()[:1] == [b"T"]
+
+
+def catches(pid: int, number: int) -> bool:
+    mask = _read(pid, "status").partition(b"SigCgt:")[2].split()[:1]
+    return bool(mask) and bool(int(mask[0], 16) >> (number - 1) & 1)
+
+
+def send(pid: int, number: int) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.kill(pid, number)
+
+
 def signal_group(pid: int, number: int) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, number)
@@ -70,8 +85,7 @@ def signal_group(pid: int, number: int) -> None:
 
 def _kill(pids: list[int], deadline: float) -> None:
     for pid in pids:
-        with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.kill(pid, signal.SIGKILL)
+        send(pid, signal.SIGKILL)
     _await_exit(pids, deadline)
 
 

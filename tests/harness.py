@@ -6,6 +6,7 @@ import os
 import secrets
 import select
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -30,6 +31,11 @@ def fault(kind, rank, step=None, where="last_batch", attempt=0):
 def in_turn(*faults):
     """One fault for each attempt."""
     return [{**planted, "attempt": attempt} for attempt, planted in enumerate(faults)]
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def marked_processes(mark):
@@ -132,11 +138,12 @@ class Job:
             self._seen += data
         return self._seen.decode()
 
-    def await_event(self, name):
+    def await_event(self, name, times=1):
         """Follows the event log of the run directory `run`."""
         (log,) = self.directory.glob("run/events/*.jsonl")
         with subprocess.Popen(["timeout", str(DEADLINE), "tail", "-n+1", "-f", log], stdout=subprocess.PIPE) as tail:
-            found = any(json.loads(line)["event"] == name for line in tail.stdout)
+            events = (line for line in tail.stdout if json.loads(line)["event"] == name)
+            found = all(next(events, None) for _ in range(times))
             tail.terminate()
         assert found, f"no {name} event:\n{self.stderr()}"
 

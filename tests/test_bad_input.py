@@ -27,6 +27,8 @@ from safelaunch.launcher import cli
         ("--checkpoint-every=500 ok.py", "'500' is not an interval; write it with its unit"),
         ("--snapshot-every=0steps ok.py", "'0steps' is not an interval"),
         ("checkpoints nowhere", "nowhere is not a run directory"),
+        ("--hang-timeout=never ok.py", "'never' is not a duration"),
+        ("--metrics-port=70000 ok.py", "'70000' is not a port"),
         ("--keep-checkpoints=0 ok.py", "'0' is not a whole number of 1 or more"),
         ("--preload=missing ok.py", "'missing' is not an installed module"),
         ("--signals-to-handle=SIGNOPE ok.py", "SIGNOPE is not a signal"),

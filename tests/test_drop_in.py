@@ -3,22 +3,16 @@
 import json
 import os
 import re
-import socket
 import sys
 
 import pytest
-from harness import MARK, SCRIPTS, launch, write_script
+from harness import MARK, SCRIPTS, free_port, launch, write_script
 from torch.distributed import run as torchrun
 
 from safelaunch.launcher import options
 
 DESCRIBE = SCRIPTS / "describe.py"
 AWKWARD = ["--checkpoint", "x", "--run-dir=y", "-h", "--", "", "a b", "--nproc", "-m", "${local_rank}", "é$HOME"]
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return server.getsockname()[1]
 
 
 def observe(directory, launcher, arguments, env, differing):
@@ -31,6 +25,9 @@ def observe(directory, launcher, arguments, env, differing):
         variables = found["environment"]
         for name in ("OUT", "PET_LOG_DIR", "TORCHELASTIC_ERROR_FILE", MARK, *differing):
             variables[name] = bool(variables[name])
+        # The agent enforces the group's timeout itself, wherever its bootstrap runs.
+        watchdog = "0" if launcher == "safelaunch" and "--no-python" not in arguments else "1"
+        assert variables.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING") == watchdog
         found["environment"] = {name: value for name, value in variables.items() if not name.startswith("SAFELAUNCH_")}
     logs = {re.sub(r".*/attempt_", "", str(path)): sorted(path.read_text().splitlines()) for path in out.rglob("*.log")}
     console = [sorted(re.findall(r".*(?:apple|pear)$", text, re.MULTILINE)) for text in (result.stdout, result.stderr)]

@@ -25,6 +25,8 @@ class Samples(Dataset):
         return len(self.x)
 
     def __getitem__(self, index):
+        if torch.utils.data.get_worker_info() and index == list(sampler)[-1]:
+            point("loader")
         noise = torch.rand(8) + random.random() + np.random.rand() if CONFIG.get("augment") else 0
         return self.x[index] + 0.1 * noise, self.y[index]
 
@@ -42,6 +44,7 @@ break_writes()
 device = torch.device(CONFIG.get("device", "cpu"))
 if device.type == "cuda":
     torch.cuda.set_device(RANK % torch.cuda.device_count())
+point("before_init")
 dist.init_process_group(CONFIG.get("backend", "gloo"))
 world_size = dist.get_world_size()
 torch.manual_seed(RANK)

@@ -6,6 +6,7 @@ import json
 import os
 import signal
 import sys
+import time
 
 CONFIG = json.loads(sys.argv[1]) if len(sys.argv) > 1 and sys.argv[1].startswith("{") else {}
 RANK = int(os.environ.get("RANK", 0))
@@ -26,6 +27,43 @@ def due(where, step=None):
     return None
 
 
+def sleeps():
+    time.sleep(1000)
+
+
+def spins():
+    while True:
+        pass
+
+
+def holds_the_gil():
+    ctypes.PyDLL(None).pause()
+    holds_the_gil()  # the signal that asks for the stack ends a pause
+
+
+def is_stopped():
+    os.kill(os.getpid(), signal.SIGSTOP)
+    sleeps()
+
+
+def saves_alone():
+    sys.modules["torch.distributed"].barrier()
+
+
+def leaves():
+    sys.exit(0)
+
+
+def cleans_up():
+    try:
+        raise KeyError("behind the barrier")
+    finally:
+        saves_alone()
+
+
+STUCK = {how.__name__: how for how in (sleeps, spins, holds_the_gil, is_stopped, saves_alone, leaves, cleans_up)}
+
+
 def point(where, step=None):
     kind = due(where, step)
     if kind == "exception":
@@ -38,7 +76,9 @@ def point(where, step=None):
         sys.exit(3)
     elif kind == "hang":
         print(f"hanging {os.getpid()}", flush=True)
-        signal.pause()
+        sleeps()
+    elif kind in STUCK:
+        STUCK[kind]()
     elif kind == "announce":
         print(f"reached {where}", flush=True)
 

@@ -1,0 +1,81 @@
+"""Tells the agent twice a second how far this rank has come and, if it has come no further, where it is."""
+
+from __future__ import annotations
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from safelaunch import messages as m
+
+from . import faults, torch_adapter
+
+
+class Pulse:
+    def __init__(self, send: Callable[[m.Message], None], commits: Callable[[], int]) -> None:
+        self._send, self._commits = send, commits
+        self._steps = 0
+        self._sections = 0
+        self._last: tuple[int, int] | None = None
+        self._collective: m.Collective | None = None
+        self._taking = threading.Lock()
+        self._stopped = threading.Event()
+        torch_adapter.on_optimizer_step(self._count_step)
+        threading.Thread(target=self._beat, name="safelaunch-pulse", daemon=True).start()
+
+    def _count_step(self) -> None:
+        self._steps += 1
+
+    def stop(self) -> None:
+        """Before the interpreter shuts down: torch must not be called while it is being unloaded."""
+        with self._taking:
+            self._stopped.set()
+
+    @contextmanager
+    def long_section(self) -> Iterator[None]:
+        self._sections += 1
+        self._take()  # the section may hold the GIL, and then no later pulse could tell of it
+        try:
+            yield
+        finally:
+            self._sections -= 1
+            self._steps += 1
+
+    def _beat(self) -> None:
+        # All ranks of a node look at the same instants, which is what shows who waits for whom.
+        while not self._stopped.wait(m.PULSE_SECONDS - time.monotonic() % m.PULSE_SECONDS):
+            self._take()
+
+    def _take(self) -> None:
+        with self._taking:
+            if self._stopped.is_set():
+                return
+            main = threading.main_thread().ident or 0
+            frames = (
+                [frame for frame, _ in traceback.walk_stack(top)] if (top := sys._current_frames().get(main)) else []
+            )
+            collectives, pending = torch_adapter.collective_counts()
+            steps, place = max(self._steps, self._commits()), torch_adapter.waiting_in(frames)
+            stalled, self._last = self._last == (steps, collectives), (steps, collectives)
+            if not stalled or not pending:
+                self._collective = None
+            elif self._collective is None:
+                self._collective = torch_adapter.oldest_pending_collective()
+            # A backward pass may only be slow. It waits if it has a collective in flight, where that can be known.
+            waits = pending or place not in (None, "backward", "DistributedDataParallel") or (pending is None and place)
+            self._send(
+                m.Pulse(
+                    beat=round(time.monotonic() / m.PULSE_SECONDS),
+                    steps=steps,
+                    collectives=collectives,
+                    waiting_in=(place or "a collective") if waits else None,
+                    collective=self._collective,
+                    stack=faults.stack_text(frames) if stalled else "",
+                    loading=torch_adapter.waits_for_loader(frames),
+                    handling=faults.handled_in(main) if waits and stalled else None,
+                    in_long_section=self._sections > 0,
+                )
+            )
