@@ -11,6 +11,7 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
 from safelaunch.errors import UsageError
@@ -37,6 +38,10 @@ def package_of(trainer: Any) -> str:
 
 def part(trainer: Any, module: str) -> Any:
     return importlib.import_module(f"{package_of(trainer)}.{module}")
+
+
+def version(trainer: Any) -> str:
+    return str(sys.modules[package_of(trainer)].__version__)
 
 
 # Fabric.
@@ -76,7 +81,7 @@ class Session(Protocol):
     catching_up: bool  # the loops must not take themselves for done
     must_run: bool  # nor the whole fit
 
-    def on_interrupt(self, error: BaseException) -> None: ...
+    def interrupting(self, error: BaseException) -> AbstractContextManager[None]: ...
 
     def iterables(self, loaders: list[Any]) -> list[Any]: ...
 
@@ -105,7 +110,11 @@ def set_session(trainer: Any, session: Session | None) -> None:
 
 
 _patched: set[str] = set()
-_training: dict[int, Any] = {}  # the trainers in `fit`
+_training: list[Any] = []  # the trainer that is at work, if any
+
+
+def is_at_work() -> bool:
+    return bool(_training)
 
 
 def patch_package(package: str, run: Callable[..., Any]) -> None:
@@ -118,19 +127,21 @@ def patch_package(package: str, run: Callable[..., Any]) -> None:
         return importlib.import_module(f"{package}.{module}")
 
     def tracked(original: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        _training[id(trainer)] = trainer
+        if _training:  # called from a hook of another call, as by a probe that a callback trains
+            return original(trainer, *args, **kwargs)
+        _training.append(trainer)
         try:
             return run(original, trainer, *args, **kwargs)
         finally:
-            _training.pop(id(trainer), None)
+            _training.pop()
 
     def interrupt(original: Any, trainer: Any, error: BaseException) -> None:
-        if (session := session_of(trainer)) is not None:
-            session.on_interrupt(error)
-        original(trainer, error)
+        session = None if _training else session_of(trainer)
+        with session.interrupting(error) if session is not None else nullcontext():
+            original(trainer, error)
 
     def iterate(original: Any, combined: Any) -> Any:
-        trainer = next((t for t in _training.values() if t.fit_loop._combined_loader is combined), None)
+        trainer = next((t for t in _training if t.fit_loop._combined_loader is combined), None)
         if trainer is None or (session := session_of(trainer)) is None:
             return original(combined)
         # Only the iterator sees our stand-ins, so `trainer.train_dataloader` stays the user's own.
@@ -161,6 +172,7 @@ def hook_points(trainer: Any) -> dict[str, tuple[Any, str]]:
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     return {
         "restore_modules": (trainer._checkpoint_connector, "_restore_modules_and_callbacks"),
+        "load_data": (fit_loop._data_source, "dataloader"),
         "run_stage": (trainer, "_run_stage"),
         "sanity_check": (trainer, "_run_sanity_check"),
         "epoch_start": (fit_loop, "on_advance_start"),
@@ -297,13 +309,16 @@ class Loops:
             "val_workers": [getattr(loader, "_iterator", None) is not None for loader in loaders],
         }
 
+    def load_validation_data(self) -> None:
+        stage, self._trainer.validating = self._trainer.state.stage, True
+        self._epoch.val_loop.setup_data()
+        self._trainer.state.stage = stage
+
     def set_extras(self, extras: dict[str, Any]) -> None:
         """Bring the loaders to where they were, since making them and starting their workers draws random numbers."""
         val_loop = self._epoch.val_loop
         if extras["val_workers"]:
-            stage, self._trainer.validating = self._trainer.state.stage, True
-            val_loop.setup_data()
-            self._trainer.state.stage = stage
+            self.load_validation_data()
             loaders = val_loop._combined_loader.flattened if val_loop._combined_loader is not None else ()
             for loader, started in zip(loaders, extras["val_workers"], strict=False):
                 if started and getattr(loader, "_iterator", True) is None:

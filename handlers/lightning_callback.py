@@ -47,7 +47,7 @@ class SafeLaunchCallback(_Callback):
         binding.install()
         if (device := trainer.strategy.root_device).type == "cuda":
             torch.cuda.set_device(device)
-        if (session := adapter.session_of(trainer)) is None:
+        if (session := adapter.session_of(trainer)) is None and not adapter.is_at_work():
             # The callback was pickled and sent here, as Ray may do, so `fit` began before we could patch it.
             adapter.patch_package(adapter.package_of(trainer), _run)
             Session(trainer)
@@ -67,17 +67,18 @@ def _run(original: Callable[..., Any], trainer: Any, model: Any, ckpt_path: Any 
         return original(trainer, model, ckpt_path, **kwargs)
     agent = capture.attach()
     if agent is None or trainer.state.fn != "fit" or adapter.is_tuning(trainer):
-        session = Session(trainer)
+        Session(trainer)
     elif (reason := _why_unprotected(trainer, agent.holder)) is not None:
         remark(f"{reason}, so this fit will not resume by itself; failures are still reported")
-        session = Session(trainer)
+        Session(trainer)
     else:
         session = ProtectedFit(trainer, agent, any(callback.seed_batches for callback in ours))
         if session.checkpoint is not None:  # the run's own is newer than whatever the script started from
             ckpt_path = None
     # After an exception the session stays, for the hooks and for the script's own handler.
     result = original(trainer, model, ckpt_path, **kwargs)
-    session.close()
+    if isinstance(last := adapter.session_of(trainer), Session):
+        last.close()
     return result
 
 
@@ -92,6 +93,8 @@ def _why_unprotected(trainer: Any, holder: object) -> str | None:
     foreign = strategies.DeepSpeedStrategy, strategies.XLAStrategy, strategies.SingleDeviceXLAStrategy
     if not isinstance(strategy, known) or isinstance(strategy, foreign) or adapter.starts_own_processes(trainer):
         return f"safelaunch cannot protect {type(strategy).__name__} yet"
+    if any(isinstance(callback, adapter.part(trainer, "callbacks").ModelPruning) for callback in trainer.callbacks):
+        return "ModelPruning changes the model's parameters in a way that safelaunch cannot restore yet"
     if type(holder) is AgentGuard:
         return "the script has called protect() itself"
     return None

@@ -19,12 +19,12 @@ from safelaunch.reader import Reader
 from safelaunch.saved import Saved
 from safelaunch.text import say
 
+from . import generators, logger_memory
 from . import lightning_adapter as adapter
-from . import logger_memory
 from .devices import Devices
 from .guard import AgentGuard
 from .lightning_session import Session
-from .lightning_slots import Hooks, HooksSlot, Progress, ProgressSlot, TrainDataSlot, overrides
+from .lightning_slots import Hooks, HooksSlot, Progress, ProgressSlot, Schedulers, TrainDataSlot, overrides
 from .link import Link, remark
 from .state import make_slots
 
@@ -43,7 +43,7 @@ class ProtectedFit(Session):
         super().__init__(trainer)
         self._agent, self._call = agent, agent.next_call()
         self.checkpoint = agent.checkpoint_for(self._call)
-        self._data = TrainDataSlot("data", trainer, seed_batches, resuming=self.checkpoint is not None)
+        self._data = TrainDataSlot("data", trainer, seed_batches)
         self._behind = self.checkpoint is not None  # until the loop is back at the commit
         self._skip_after_batch = False
         self._callbacks_done = False
@@ -51,6 +51,8 @@ class ProtectedFit(Session):
         self._guard: _FitGuard | None = None
         logger_memory.recall(trainer, self._call)
         self._wrap("restore_modules", "run_stage")
+        if trainer.reload_dataloaders_every_n_epochs:
+            self._wrap("load_data")
 
     def _wrap(self, *points: str) -> None:
         found = adapter.hook_points(self.trainer)
@@ -79,18 +81,29 @@ class ProtectedFit(Session):
                     self._hooks.restore_early(saved)
 
     def _run_stage(self, original: Original) -> Any:
-        trainer = self.trainer
+        trainer, at_start = self.trainer, generators.global_state()
         self._progress = Progress(trainer)
         self._progress_slot = ProgressSlot("trainer", self._progress)
         averagers = [callback for callback in trainer.callbacks if adapter.averaged_model(callback) is not None]
         objects = {
             "model": trainer.strategy.model,
             "optimizers": list(trainer.optimizers),
-            "schedulers": [config.scheduler for config in trainer.lr_scheduler_configs],
+            "schedulers": Schedulers(trainer),
             "averages": [adapter.averaged_model(callback) for callback in averagers],
         }
-        slots = [*make_slots(objects), self._hooks, self._progress_slot, self._data]
-        guard = self._guard = _FitGuard(slots, self._agent, self._call, Devices(), trainer.global_step)
+        try:
+            slots = [*make_slots(objects), self._hooks, self._progress_slot, self._data]
+            guard = self._guard = _FitGuard(slots, self._agent, self._call, Devices(), trainer.global_step)
+        except Exception as error:
+            if self.checkpoint is not None:
+                raise
+            # Nobody asked for protection, so a script that we cannot protect must still run.
+            remark(f"this fit cannot be protected ({type(error).__name__}: {error}); failures are still reported")
+            self.close()
+            Session(trainer)
+            return original()
+        if guard.resumed and self._progress.phase != "fit":
+            generators.set_state(at_start)  # the loaders are yet to be made, perhaps from a random split
         guard.on_farewell = self._farewell
         self._committed_batches = self._progress.loops.batches
         self._ends_batch_itself = overrides(trainer.lightning_module, "on_train_batch_end")
@@ -110,9 +123,16 @@ class ProtectedFit(Session):
         except Exception as error:
             remark(f"the hyperparameters could not be saved, so exported files will lack them: {error}")
 
+    def _load_data(self, original: Original) -> Any:
+        before, loader = generators.host_state(), original()
+        self._data.drawn_anew = generators.host_state() != before
+        return loader
+
     def _sanity_check(self, original: Original) -> None:
         if not self._behind:
             original()
+        elif self.trainer.enable_validation and self.trainer.num_sanity_val_steps:
+            self._progress.loops.load_validation_data()  # with the random state that it had at the first start
 
     def _epoch_start(self, original: Original) -> None:
         if self._behind and not self.catching_up:
@@ -177,6 +197,8 @@ class ProtectedFit(Session):
         self._commit_again("epoch")
 
     def _train_end(self, original: Original) -> None:
+        if self._behind:
+            self._catch_up()
         original()
         self._commit_again("fit")
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,13 @@ class Session:
     def iterables(self, loaders: list[Any]) -> list[Any]:
         return loaders
 
-    def on_interrupt(self, error: BaseException) -> None:
-        """Before any `on_exception` hook."""
+    @contextmanager
+    def interrupting(self, error: BaseException) -> Iterator[None]:
+        """Around the `on_exception` hooks and the loggers' last flush."""
         agent = link.current()
         stopping = agent is not None and agent.release is not None and not agent.release.quiet
         if self.interrupted or stopping or not faults.is_failure(error) or isinstance(error, KeyboardInterrupt):
+            yield
             return
         self.interrupted = True
         fault = faults.describe(error)
@@ -46,6 +49,9 @@ class Session:
         elif not fault.from_peer:
             say(f"rank {self.trainer.global_rank} failed in step {self.trainer.global_step + 1}\n{fault.traceback}")
         self._undo.append(adapter.leave_collectives(self.trainer))
+        yield
+        if agent is not None:
+            agent.send(m.Unwound())
 
     def _save_checkpoint(
         self, original: Callable[..., None], filepath: Any, weights_only: bool | None = None, *args: Any, **kwargs: Any

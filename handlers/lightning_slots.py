@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 import time
-from collections import OrderedDict
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from torch.utils.data import DataLoader
 from safelaunch.saved import Saved
 
 from . import lightning_adapter as adapter
+from .accumulators import Accumulator
 from .large import is_large
 from .link import remark
 from .loader import ResumableLoader
@@ -33,6 +35,9 @@ _STANDARD = (
 )
 # `on_save_checkpoint` hooks that take longer than this, twice running, are called only for 1% of the time.
 SLOW_HOOK_SECONDS = 0.05
+
+
+_requires_grad, _training = operator.attrgetter("requires_grad"), operator.attrgetter("training")
 
 
 class LazyCheckpoint(dict[str, Any]):
@@ -88,7 +93,14 @@ class Hooks:
         began, collectives = time.monotonic(), collectives_entered()
         self.stale = began < self._next_call
         if not self.stale:
-            self._added = self._ask_hooks(state)
+            try:
+                self._added = self._ask_hooks(state)
+            except Exception as error:  # it may count on what exists only when Lightning itself saves
+                self.stale = True
+                if trainer.global_step:
+                    remark(
+                        f"on_save_checkpoint raised {type(error).__name__} between saves; a resume may lack its state"
+                    )
             self._pace(began, collectives_entered() != collectives)
         return {**self._added, **state} if self.stale else self._added
 
@@ -100,6 +112,7 @@ class Hooks:
             "optimizer_states": lambda: [local_optimizer(optimizer).state_dict() for optimizer in trainer.optimizers],
             "lr_schedulers": lambda: [config.scheduler.state_dict() for config in trainer.lr_scheduler_configs],
             "loops": lambda: {"fit_loop": trainer.fit_loop.state_dict()},
+            "pytorch-lightning_version": lambda: adapter.version(trainer),
             "hyper_parameters": lambda: dict(self._model.hparams),
         }
         checkpoint = LazyCheckpoint(entries, lazy)
@@ -118,7 +131,8 @@ class Hooks:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         trainer = self._trainer
-        checkpoint = LazyCheckpoint(state, dict(self.lazy))
+        constants = {key: value for key, value in adapter.constants(trainer).items() if key != "loops"}
+        checkpoint = LazyCheckpoint({**constants, **state}, dict(self.lazy))
         self._model.on_load_checkpoint(checkpoint)
         for owner in (trainer.precision_plugin, trainer.datamodule):
             if owner is not None and type(owner).__qualname__ in state:
@@ -146,8 +160,8 @@ class HooksSlot(StatefulSlot):
         self.apply(self.saved_state(saved, saved.shared[self.name]))
 
     def reapply(self, saved: Saved) -> None:
-        """Only if the hooks that start an epoch have changed something: a load hook may not bear being run twice."""
-        if self.capture() != saved.shared[self.name]:
+        """Only if the hooks that start an epoch may have changed something: a load hook may mind running twice."""
+        if self.capture() != saved.shared[self.name] or self.large:
             self.restore_early(saved)
 
     def caveat(self) -> str | None:
@@ -162,11 +176,25 @@ def _dear_entries(saved: Saved) -> dict[str, Callable[[], Any]]:
         "epoch": lambda: saved.host_state("trainer")["epoch"],
         "global_step": lambda: saved.reader.manifest.step,
         "pytorch-lightning_version": lambda: saved.host_state("trainer")["version"],
-        "state_dict": lambda: OrderedDict(saved.host_state("model")),
+        "state_dict": lambda: saved.host_state("model", as_named=True),
         "optimizer_states": lambda: all_of("optimizers."),
-        "lr_schedulers": lambda: all_of("schedulers."),
+        "lr_schedulers": lambda: saved.host_state("schedulers"),
         "loops": lambda: {"fit_loop": saved.host_state("trainer")["counters"]},
     }
+
+
+class Schedulers:
+    """The list is read anew each time, since StochasticWeightAveraging replaces its scheduler halfway."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+
+    def state_dict(self) -> list[Any]:
+        return [config.scheduler.state_dict() for config in self._trainer.lr_scheduler_configs]
+
+    def load_state_dict(self, states: list[Any]) -> None:
+        for config, state in zip(self._trainer.lr_scheduler_configs, states, strict=False):
+            config.scheduler.load_state_dict(state)
 
 
 class Progress:
@@ -179,12 +207,20 @@ class Progress:
         self.batch_in_progress = False
         self.caveats: set[str] = set()
         self.before_epoch_start = True
-        self._version = adapter.part(trainer, "trainer.trainer").pl.__version__
+        self._version = adapter.version(trainer)
         self._metrics = adapter.torchmetrics_of(trainer.lightning_module)
         self._savers = {c.state_key: c for c in trainer.callbacks if hasattr(c, "best_model_path")}
+        self._model = model = trainer.lightning_module
+        self._parameters, self._modules = list(model.parameters()), list(model.modules())
+        self._lists = [name for name, value in vars(model).items() if type(value) is list and not value]
+        self._accumulators: dict[str, Accumulator] = defaultdict(Accumulator)
 
     def state_dict(self) -> dict[str, Any]:
+        self.caveats = set()
         return {
+            "lists": {name: self._capture_list(name, getattr(self._model, name, None)) for name in self._lists},
+            # Fine-tuning thaws layers once, in a hook that a resume does not run again.
+            "modes": (bytes(map(_requires_grad, self._parameters)), bytes(map(_training, self._modules))),
             "version": self._version,
             "phase": self.phase,
             "epoch": self._trainer.current_epoch,
@@ -196,15 +232,23 @@ class Progress:
             "savers": {key: adapter.checkpoint_fields(saver) for key, saver in self._savers.items()},
         }
 
+    def _capture_list(self, name: str, values: object) -> list[bytes] | None:
+        if not isinstance(values, list):
+            return None
+        items = self._accumulators[name].capture(values)
+        if not self._accumulators[name].whole:
+            self.caveats.add(f"the list `{name}` is too large to copy at every step, so only its head is kept")
+        return items
+
     def _metric_states(self) -> Iterator[tuple[str, dict[str, Any]]]:
-        self.caveats = set()
         for name, metric in self._metrics.items():
             if (state := adapter.metric_state(metric)) is None:
                 continue
-            if any(isinstance(v, list) or (isinstance(v, torch.Tensor) and is_large(v)) for v in state.values()):
+            if any(isinstance(value, torch.Tensor) and is_large(value) for value in state.values()):
                 self.caveats.add(f"the metric `{name}` is too large to copy at every step, and restarts in mid-epoch")
             else:
-                yield name, state
+                lists = {k: self._capture_list(f"{name}.{k}", v) for k, v in state.items() if isinstance(v, list)}
+                yield name, {**state, **lists}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.phase = state["phase"]
@@ -214,9 +258,23 @@ class Progress:
             vars(saver).update(state["savers"].get(key, {}))
         for name, metric in self._metrics.items():
             if name in state["metrics"]:
-                vars(metric).update(state["metrics"][name])
+                found = state["metrics"][name]
+                vars(metric).update({k: Accumulator.restore(v) if isinstance(v, list) else v for k, v in found.items()})
+        if not self.before_epoch_start or self.phase == "fit":
+            self._load_model_attributes(state)
         adapter.set_logged_values(self._trainer, state["logged"])
         self.extras = state["extras"]
+
+    def _load_model_attributes(self, state: dict[str, Any]) -> None:
+        for name, items in state["lists"].items():
+            if isinstance(present := getattr(self._model, name, None), list) and items is not None:
+                present[:] = Accumulator.restore(items)
+        thawed, training = state["modes"]
+        if (len(thawed), len(training)) == (len(self._parameters), len(self._modules)):
+            for parameter, flag in zip(self._parameters, thawed, strict=True):
+                parameter.requires_grad_(bool(flag))
+            for module, flag in zip(self._modules, training, strict=True):
+                module.training = bool(flag)
 
 
 class ProgressSlot(StatefulSlot):
@@ -242,10 +300,10 @@ class TrainDataSlot(Slot):
 
     kind = "train data"
 
-    def __init__(self, name: str, trainer: Any, seed_batches: bool, resuming: bool) -> None:
+    def __init__(self, name: str, trainer: Any, seed_batches: bool) -> None:
         super().__init__(name)
         self.mid_epoch = False
-        self.waiting = resuming  # the iterators that Lightning makes before a restore are never used
+        self.drawn_anew = False  # a reloaded loader was made with random numbers
         self.replaying: set[int] = set()
         self._trainer, self._seed_batches = trainer, seed_batches
         self._passes: dict[int, Passes] = {}
@@ -278,8 +336,6 @@ class TrainDataSlot(Slot):
         )
 
     def open(self, number: int, loader: Any) -> Iterator[Any]:
-        if self.waiting:
-            return iter(())
         passes, replay = self._passes[number], number in self.replaying
         self.replaying.discard(number)
         this = self._at[number] = self._at[number].again() if replay else Pass(self._trainer.current_epoch)
@@ -292,6 +348,8 @@ class TrainDataSlot(Slot):
     def caveat(self) -> str | None:
         if self._unplaceable and self.mid_epoch:
             return self._unplaceable_text()
+        if self.drawn_anew and self.mid_epoch:
+            return "train_dataloader() draws random numbers at each reload, so a resumed epoch may get other data"
         caveats = (passes.caveat("train_dataloader") for passes in self._passes.values())
         caveat = next(filter(None, caveats), None)
         if caveat is not None:
@@ -312,7 +370,6 @@ class TrainDataSlot(Slot):
             state = shared[number] if self.mid_epoch else (*shared[number][:2], True, *shared[number][3:])
             self._at[number] = self._passes[number].restore("train_dataloader", state, own.get(number), saved.resized)
         self.replaying = set(self._passes.keys() & shared.keys()) if self.mid_epoch else set()
-        self.waiting = False
 
     def reapply(self, saved: Saved) -> None:
         for number, own in saved.own.get(self.name, {}).items():

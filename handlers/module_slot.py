@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 
+from safelaunch.checkpoint import plain_key
 from safelaunch.errors import MisfitError
 from safelaunch.saved import Saved
 
 from .large import Held, is_large, is_raw
 from .slots import FULL_SCAN_EVERY, StatefulSlot, load, misfit
-from .torch_adapter import ddp_of, module_tables, plain_key, unwrap_module
+from .torch_adapter import ddp_of, module_tables, unwrap_module
 
 
 class ModuleSlot(StatefulSlot):
@@ -54,13 +55,14 @@ class ModuleSlot(StatefulSlot):
         return self.name if sum(map(len, self._tables)) != self._entries else None
 
     def _scan(self) -> None:
-        state = self._state_by_plain_key()  # first, since it makes FSDP put its sharded parameters back
+        named = self.target.state_dict(keep_vars=True)  # first, since it makes FSDP put its sharded parameters back
         self._tables = [table for module in self.target.modules() for table in module_tables(module)]
         self._entries = sum(map(len, self._tables))
         self._homes = [table for table in self._tables for _ in table]
         self._names = [name for table in self._tables for name in table]
         self._values = [value for table in self._tables for value in table.values()]
         known = set(map(id, self._values))
+        state = {plain_key(key): value for key, value in named.items()}
         large, buffers, self._extras = [], [], {}
         for name, value in state.items():
             key = f"{self.name}.{name}"
@@ -75,7 +77,7 @@ class ModuleSlot(StatefulSlot):
                 buffers.append((key, value))
         if any(map(torch.nn.parameter.is_lazy, state.values())):
             self._values[0] = object()  # a lazy parameter takes shape without any change to the tables
-        self._captured = (json.dumps(list(state)).encode(), self._extra_slot.capture())
+        self._captured = (json.dumps(list(named)).encode(), self._extra_slot.capture())
         large += self._extra_slot.large
         if [(item.key, id(item.tensor)) for item in large] != [(item.key, id(item.tensor)) for item in self.large]:
             self.large = large
@@ -86,7 +88,7 @@ class ModuleSlot(StatefulSlot):
         return {plain_key(key): value for key, value in self.target.state_dict(keep_vars=True).items()}
 
     def misfits(self, saved: Saved) -> list[str]:
-        names, state = dict.fromkeys(json.loads(saved.shared[self.name][0])), self._state_by_plain_key()
+        names, state = dict.fromkeys(map(plain_key, json.loads(saved.shared[self.name][0]))), self._state_by_plain_key()
         problems = [
             f"{self.name}.{name} is in the checkpoint but not in the script" for name in names if name not in state
         ]

@@ -262,6 +262,12 @@ class StatefulPasses(Passes):
         before = self._random.get()
         watch = self.loader.num_workers > 0
         restarts_workers = self._inner(this, beside or this.aside, watch, next_iter_state=None)
+        vars(this.source).pop("state_dict", None)
+        if not this.aside:
+            # The script, or Lightning, saves and loads the state of the loader that it knows.
+            if self._pending is None and (given := vars(self.loader).get("next_iter_state")) is not None:
+                this.source.load_state_dict(given)
+            vars(self.loader).update(next_iter_state=None, state_dict=this.source.state_dict)
         if self._pending is not None and not this.aside and (replay or not self._opened):
             this.source.load_state_dict(self._pending)
         self._opened |= not this.aside
@@ -286,7 +292,7 @@ class StatefulPasses(Passes):
 
     def restore(self, name: str, shared: Any, own: Any, resized: bool) -> Pass:
         refuse_resize(name, resized)
-        self._pending = own[-1]
+        self._pending, self._opened = own[-1], False
         at = super().restore(name, shared, own, resized)
         if (own[0], own[1]) != (at.epoch, at.taken):
             at.epoch, at.taken, at.committed = own[0], own[1], own[1]

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from safelaunch.checkpoint import is_rank_key
+from safelaunch.checkpoint import is_rank_key, plain_key
 from safelaunch.errors import MisfitError
 from safelaunch.saved import GLOBAL_GENERATORS, Saved
 from safelaunch.seeds import derive_seed
@@ -29,7 +29,7 @@ from .module_slot import ModuleSlot
 from .optimizer_slot import OptimizerSlot
 from .seeding import seed_generators
 from .slots import DictSlot, GeneratorSlot, Slot, StatefulSlot, storage_address
-from .torch_adapter import has_flat_parameters, plain_key, unwrap_module
+from .torch_adapter import has_flat_parameters, unwrap_module
 
 
 def make_slots(objects: Mapping[str, object]) -> list[Slot]:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from safelaunch.checkpoint import plain_key
 from safelaunch.messages import Collective
 
 from .importhooks import when_imported
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from torch.utils.data import DataLoader
 
 _C10D = "torch.distributed.distributed_c10d"
-_COMPILED_PREFIX = "_orig_mod."
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "recv", "reduce", "scatter", "send")
 
 # The first optimizer imports `torch._dynamo`, which takes as long as torch. The others are imported in a first step.
@@ -67,11 +67,6 @@ def ddp_of(module: torch.nn.Module) -> torch.nn.parallel.DistributedDataParallel
 
     inner = module._modules.get("_orig_mod", module)
     return inner if isinstance(inner, torch.nn.parallel.DistributedDataParallel) else None
-
-
-def plain_key(key: str) -> str:
-    """A state dict's key as it would be had no part of the module been compiled."""
-    return key.replace(_COMPILED_PREFIX, "")
 
 
 def module_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -236,7 +236,7 @@ class Attempt:
         crew, loop = self.crew, self._job.loop
 
         def all_interrupted() -> bool:
-            return all(member.interrupted and member.fault and not member.fault.from_peer for member in crew)
+            return all(m.interrupted and m.unwound and m.fault and not m.fault.from_peer for m in crew)
 
         def asked() -> bool:
             return any(member.awaits_answer for member in crew)

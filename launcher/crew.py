@@ -39,6 +39,7 @@ class Member:
     fault: m.Fault | None = None
     interrupted: bool = False  # its fault ended a framework's loop, and has not left the script yet
     awaits_answer: bool = False
+    unwound: bool = False
     handling: m.Fault | None = None
     exit_code: int | None = None
     failed_at: float | None = None
@@ -188,7 +189,9 @@ class Crew:
                 member.interrupted = False
             case m.Interrupted():
                 member.fault, member.failed_at = message.fault, time.monotonic()
-                member.interrupted = member.awaits_answer = True
+                member.interrupted, member.awaits_answer, member.unwound = True, True, False
+            case m.Unwound():
+                member.unwound = True
             case m.Refused():
                 self.refusal = self.refusal or message.reason
             case m.Handling():

@@ -117,7 +117,8 @@ class Periodic:
                 self._save_now()
                 self._schedule.note_checkpoint(time.monotonic())
         elif checkpoint or time.monotonic() >= self._schedule.next_snapshot():
-            seconds = min(record.seconds for record in next(iter(self._crew)).journal.records())
+            # The longest, since a framework also commits between steps, which takes no time. A miss only costs a retry.
+            seconds = max(record.seconds for record in next(iter(self._crew)).journal.records())
             ahead = 1 + math.ceil(_NOTICE_SECONDS * 2**self._misses / max(seconds, 1e-4))
             if self._place(call, step + ahead, checkpoint):
                 self._not_before = 0.0

@@ -103,6 +103,11 @@ class Folder:
         return MANIFEST not in names and (UNCOMMITTED in names or not names)
 
 
+def plain_key(key: str) -> str:
+    """A state dict's key as it would be had no part of the module been compiled."""
+    return key.replace("_orig_mod.", "")
+
+
 def rank_key(rank: int, key: str) -> str:
     """The key of a tensor that is not the same on all ranks."""
     return f"rank-{rank}/{key}"

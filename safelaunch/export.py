@@ -31,19 +31,21 @@ def assemble(checkpoint: Path, *, weights_only: bool = False) -> dict[str, Any]:
 
 def _lightning(saved: Saved, weights_only: bool) -> dict[str, Any]:
     def all_of(prefix: str) -> list[Any]:
-        return [saved.host_state(name) for name in saved.kinds if name.startswith(prefix)]
+        return [saved.host_state(name, as_named=True) for name in saved.kinds if name.startswith(prefix)]
 
     progress, manifest = saved.host_state("trainer"), saved.reader.manifest
     path = _constants_path(saved.reader.folder.parent.parent, manifest.call)
     result: dict[str, Any] = torch.load(path, map_location="cpu", weights_only=False) if path.exists() else {}
     result.update(saved.host_state("hooks"))
-    result.update(epoch=progress["epoch"], global_step=manifest.step, state_dict=saved.host_state("model"))
+    result.update(
+        epoch=progress["epoch"], global_step=manifest.step, state_dict=saved.host_state("model", as_named=True)
+    )
     result["pytorch-lightning_version"] = progress["version"]
     result["loops"] = {**result.get("loops", {}), "fit_loop": progress["counters"]}
     if weights_only:
         del result["callbacks"]
         return result
-    result.update(optimizer_states=all_of("optimizers."), lr_schedulers=all_of("schedulers."))
+    result.update(optimizer_states=all_of("optimizers."), lr_schedulers=saved.host_state("schedulers"))
     for average in all_of("averages.")[:1]:  # as WeightAveraging lays it out
         inner = OrderedDict((key[7:], value) for key, value in average.items() if key.startswith("module."))
         rest = {key: value for key, value in average.items() if not key.startswith("module.")}

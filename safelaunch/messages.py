@@ -124,6 +124,11 @@ class Interrupted(Message):
 
 
 @dataclass(frozen=True)
+class Unwound(Message):
+    """After `Interrupted`: the framework's exception hooks have returned."""
+
+
+@dataclass(frozen=True)
 class Handling(Message):
     """The rank entered a collective while handling this exception. None: it has since carried on."""
 

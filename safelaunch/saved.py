@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from . import smallstate
-from .checkpoint import rank_key
+from .checkpoint import plain_key, rank_key
 from .journal import Record
 from .reader import Reader
 from .tensors import from_bytes
@@ -45,12 +45,13 @@ class Saved:
         own = pickle.loads(record.own) if rank < then else {}
         return cls(reader, kinds, shared, own, buffers, world_size not in (None, then))
 
-    def host_state(self, name: str) -> Any:
-        """The object's `state_dict`, read whole onto the host."""
+    def host_state(self, name: str, as_named: bool = False) -> Any:
+        """The object's `state_dict`, read whole onto the host. With `as_named`, compiled parts keep their prefix."""
         kind, state = self.kinds[name], self.shared[name]
         if kind == "module":
             extras = self._unpickle(state[1])
-            return OrderedDict((key, self._entry(name, key, extras)) for key in json.loads(state[0]))
+            keys = {key if as_named else plain_key(key): plain_key(key) for key in json.loads(state[0])}
+            return OrderedDict((key, self._entry(name, plain, extras)) for key, plain in keys.items())
         if kind == "flat module":
             return self._unflatten(name, json.loads(state))
         if kind == "optimizer":

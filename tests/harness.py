@@ -100,7 +100,8 @@ class Job:
         self.directory = Path(directory)
         self.directory.mkdir(parents=True, exist_ok=True)
         self.mark = secrets.token_hex(8)
-        inherited = {key: value for key, value in os.environ.items() if not key.startswith(("PET_", "OMP_"))}
+        dropped = ("PET_", "OMP_", "PYTHONDONTWRITEBYTECODE")
+        inherited = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
         self._stderr = open(self.directory / f"stderr-{self.mark}", "w+", errors="replace")  # noqa: SIM115
         self._seen = b""
         self.process = subprocess.Popen(

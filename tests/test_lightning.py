@@ -8,6 +8,8 @@ import pytest
 import torch
 from harness import ROOT, Job, fault, in_turn, launch, manifest, train, training_arguments, write_script
 
+from safelaunch.export import assemble, save_file
+
 MANY = ["--max-restarts=20"]
 
 
@@ -278,3 +280,16 @@ def test_the_example(tmp_path):
     result = launch(tmp_path, "--nproc-per-node=2", "--run-dir=run", example, "--steps=12", "--fail-at=7").succeeded()
     assert "resumed at step 6" in result.stderr
     assert manifest(result.checkpoints()[-1])["step"] == 12
+
+
+@pytest.mark.parametrize("average", [False, True], ids=["fine-tuning", "stochastic averaging"])
+def test_common_idioms_resume_exactly(tmp_path, average):
+    faults = in_turn(
+        fault("exception", 0, 3, "step"), fault("kill", 0, 11, "step"), fault("exception", 0, 12, "validation")
+    )
+    config = {"script": "lit_idioms.py", "ranks": 1, "average": average}
+    result = train(tmp_path, flags=["--snapshot-every=1steps"], faults=faults, **config).succeeded()
+    assert [result.report(attempt)["recovery"]["resume_step"] for attempt in range(3)] == [2, 10, 12]
+    save_file(assemble(result.checkpoints()[-1]), tmp_path / "out.ckpt")
+    whole = train(tmp_path / "whole", flags=["--no-lightning"], load=str(tmp_path / "out.ckpt"), **config)
+    assert result.finals() == whole.succeeded().finals()
