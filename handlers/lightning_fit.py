@@ -23,8 +23,10 @@ from . import generators, logger_memory
 from . import lightning_adapter as adapter
 from .devices import Devices
 from .guard import AgentGuard
+from .lightning_data import TrainDataSlot
+from .lightning_hooks import Hooks, HooksSlot, overrides
+from .lightning_progress import Progress, ProgressSlot, Schedulers
 from .lightning_session import Session
-from .lightning_slots import Hooks, HooksSlot, Progress, ProgressSlot, Schedulers, TrainDataSlot, overrides
 from .link import Link, remark
 from .state import make_slots
 

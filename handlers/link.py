@@ -174,14 +174,14 @@ class Link:
             case m.Notice():
                 self.failure_pending |= message.failure
                 self.gate.close()
-                if message.stopping:
-                    self._stopping.set()
                 self.copier.interrupt(True)
                 if self._census is None:
                     self._switch_interval = sys.getswitchinterval()
                     sys.setswitchinterval(_RESCUE_SWITCH_SECONDS)
                 self._census = message.census
                 self.update_census()
+            case m.Stopping():
+                self._stopping.set()
             case m.Assign():
                 self.copier.assign(message, self._channel.take_descriptor())
             case m.Skip():

@@ -36,6 +36,9 @@ class Pass:
     iterator: Callable[[], object] = lambda: None
     source: Any = None  # the inner loader
 
+    def take(self) -> None:
+        self.taken += 1
+
     def again(self) -> Pass:
         return Pass(
             self.epoch, self.taken, self.order, self.start, self.sampler_epoch, False, self.deal, committed=self.taken
@@ -236,11 +239,7 @@ class StreamPasses(Passes):
             remark(f"an iterable dataset ended before the {this.taken} batches that it gave before the resume")
         if replay or restarts_workers:
             self._random.set(before)
-
-        def took() -> None:
-            this.taken += 1
-
-        return _Counting(inner, took, self._untag if watch else None)
+        return _Counting(inner, this.take, self._untag if watch else None)
 
     def caveat(self, name: str) -> str | None:
         if self._workers_drew:
@@ -274,11 +273,7 @@ class StatefulPasses(Passes):
         inner = iter(this.source)
         if replay or restarts_workers:
             self._random.set(before)
-
-        def took() -> None:
-            this.taken += 1
-
-        return _Counting(inner, took, self._untag if watch else None)
+        return _Counting(inner, this.take, self._untag if watch else None)
 
     def caveat(self, name: str) -> str | None:
         if self._workers_drew:

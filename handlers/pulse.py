@@ -21,6 +21,7 @@ class Pulse:
         self._sections = 0
         self._last: tuple[int, int] | None = None
         self._collective: m.Collective | None = None
+        self._looked = False
         self._taking = threading.Lock()
         self._stopped = threading.Event()
         torch_adapter.on_optimizer_step(self._count_step)
@@ -61,9 +62,13 @@ class Pulse:
             steps, place = max(self._steps, self._commits()), torch_adapter.waiting_in(frames)
             stalled, self._last = self._last == (steps, collectives), (steps, collectives)
             if not stalled or not pending:
-                self._collective = None
-            elif self._collective is None:
-                self._collective = torch_adapter.oldest_pending_collective()
+                self._collective, self._looked = None, False
+            elif not self._looked:
+                self._collective, self._looked = torch_adapter.oldest_pending_collective(), True
+            if pending:
+                # gloo's counts alone mislead, since its threads finish out of order. The full record is dear, so it
+                # is read once for each standstill. Until then the stack decides, unless the host runs ahead of a GPU.
+                pending = self._collective is not None if stalled else bool(place) or torch_adapter.uses_gpu()
             # A backward pass may only be slow. It waits if it has a collective in flight, where that can be known.
             waits = pending or place not in (None, "backward", "DistributedDataParallel") or (pending is None and place)
             self._send(

@@ -214,10 +214,16 @@ def on_optimizer_step(callback: Callable[[], None]) -> None:
 
 def collective_counts() -> tuple[int, bool | None]:
     """How many collectives this rank has begun and ended, and whether any is in flight: None if that is not known."""
-    groups = [group for dump in _recorders for group in pickle.loads(dump(False, False, True))["pg_status"].values()]
+    groups = [
+        group for dump in _recorders for group in pickle.loads(dump(False, False, True)).get("pg_status", {}).values()
+    ]
     counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
     pending = any(begun > max(ended, 0) for begun, ended in counts) if counts else None
     return sum(max(0, begun) + max(0, ended) for begun, ended in counts) + _collectives, pending
+
+
+def uses_gpu() -> bool:
+    return bool(sys.modules["torch"].cuda.is_initialized())
 
 
 def oldest_pending_collective() -> Collective | None:

@@ -3,37 +3,27 @@
 from __future__ import annotations
 
 import signal
-import socket
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from safelaunch import messages as m
 from safelaunch import processes
 from safelaunch.text import say
 
-from . import cgroup, hangs, report
 from .census import Census
-from .crew import Crew, Member
-from .failures import Failure, Symptoms, Verdict, judge
+from .crew import Crew
+from .diagnosis import Diagnosis, Inquest
+from .failures import Failure
 from .job import Job
 from .periodic import Periodic
 from .saver import Outcome
 from .watchdog import Hang, Watchdog
 
-# How long to wait for the rank that caused a communication error to own up. An abort is seldom a peer's fault.
-ROOT_CAUSE_SECONDS = 2.0
 # How long a `torch.save` of the script's, and a failed rank's exit handlers, get once the rescue is over.
 FAREWELL_SECONDS = 10.0
 # On top of that, the rank that turns the checkpoint into the files that the script asked for gets time at this rate.
 _SLOW_EXPORT_BYTES_PER_SECOND = 20e6
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    verdict: Verdict
-    waiting: dict[int, str]
-    failed_at: float
+_SURFACE_SECONDS = 1.0
 
 
 class Attempt:
@@ -43,12 +33,12 @@ class Attempt:
         self._job, self._seed, self._on_resumed = job, seed, on_resumed
         self._extending, job.extending = job.extending, False
         self._files_owed = True
-        self._oom_kills = cgroup.oom_kills()
         self._census: Census | None = None
         self._tried_final: tuple[int, int] | None = None
         self.crew = Crew(job.loop, ranks, self._welcome, self._on_message)
         self.periodic = Periodic(job, self.crew, number, self._pause_and_save)
         self.watchdog = Watchdog(job, self.crew, number)
+        self._inquest = Inquest(self.crew, self.watchdog, self.start.manifest.step if self.start is not None else None)
         self.hang: Hang | None = None
         self._step = self.start.manifest.step if self.start is not None else 0
         job.metrics.step = self.step
@@ -161,72 +151,13 @@ class Attempt:
 
     def diagnose(self) -> Diagnosis:
         """Tell the workers, find the root cause and show it, and ask where the other ranks are."""
-        crew, loop = self.crew, self._job.loop
-        if self.hang is not None:
-            return self._diagnose_hang(self.hang)
         before = self.watchdog.ranks()
-        census = self._census = Census(crew, True, self._job.saver.timeout)
-
-        def known() -> bool:
-            verdict = self._judge(census)
-            if verdict.root_cause.kind == "signal":  # an abort: only a rank in an exception handler could be behind it
-                return verdict.certain or all(member.channel is None or census.answer(member) for member in crew)
-            return verdict.certain or all(member.failed_at is not None or not member.running for member in crew)
-
-        loop.until(known, ROOT_CAUSE_SECONDS)
-        verdict = self._judge(census)
-        root = verdict.root_cause if verdict.certain else self._absentee(verdict.root_cause, before)
-        self._show(root)
-        census.await_answers()
-        later = self._judge(census)
-        everyone = {failure.rank: failure for failure in (*later.others, later.root_cause, *later.victims)}
-        victims = tuple(failure for failure in later.victims if failure.rank != root.rank)
-        others = tuple(f for f in everyone.values() if f.rank != root.rank and f not in victims)
-        waiting = {
-            member.rank: status.waiting_in
-            for member in crew
-            if member.rank != root.rank and (status := census.answer(member)) and status.waiting_in
-            if member.rank not in everyone
-        }
-        failed_at = min(member.failed_at for member in crew if member.failed_at is not None)
-        return Diagnosis(Verdict(root, victims, others, later.certain), waiting, failed_at)
-
-    def _show(self, root: Failure) -> None:
-        """A traceback is shown once, though the script may have held on to its exception for a while."""
-        shown = root.kind == "exception" and root.message in self.watchdog.shown
-        say(report.root_cause_text(root, with_traceback=not shown))
-
-    def _absentee(self, victim: Failure, before: list[hangs.Seen]) -> Failure:
-        """Only victims have spoken. The cause may be a rank that left with status 0, or one that they timed out on."""
-        if victim.kind != "exception":
-            return victim
-        if gone := [member for member in self.crew if member.ended or member.exit_code == 0]:
-            message = f"rank {gone[0].rank} exited with status 0 while rank {victim.rank} waited for it"
-            return self._failure(gone[0], m.Fault("hang", message, "", 0))
-        if "Timed out" in victim.message and any(seen.waits for seen in before):
-            hang = self.watchdog.describe(hangs.blame(before, "the process group's timeout has run out"), before)
-            return self._failure(
-                self.crew.members[hang.finding.rank], m.Fault("hang", hang.finding.message, hang.stacks)
-            )
-        return victim
-
-    def _diagnose_hang(self, hang: Hang) -> Diagnosis:
-        finding = hang.finding
-        root = self._failure(
-            self.crew.members[finding.rank], finding.fault or m.Fault("hang", finding.message, hang.stacks)
+        self._census = Census(self.crew, True, self._job.saver.timeout, stuck=self.hang is not None)
+        return (
+            self._inquest.of_hang(self.hang)
+            if self.hang is not None
+            else self._inquest.of_failure(self._census, before)
         )
-        self._census = Census(self.crew, True, self._job.saver.timeout, stuck=True)
-        self._show(root)
-        return Diagnosis(Verdict(root, (), (), True), hang.waiting, hang.since)
-
-    def _failure(self, member: Member, fault: m.Fault) -> Failure:
-        step, host = self._step_of(member), socket.gethostname()
-        return Failure(member.rank, host, fault.kind, fault.message, fault.traceback, step, fault.exit_code)
-
-    def _step_of(self, member: Member) -> int | None:
-        if (progress := member.journal.progress()) is not None:
-            return progress.step + 1
-        return self.start.manifest.step + 1 if self.start is not None else None
 
     def let_handlers_run(self, root: Failure) -> bool:
         """Let interrupted ranks run their exception hooks. True if all were, and the script may be about to go on.
@@ -250,7 +181,8 @@ class Attempt:
                 if member.awaits_answer:
                     crew.send(member, m.Proceed(self._checkpoint_for_files()))
                     member.awaits_answer = self._files_owed = False
-        if not all_interrupted() or loop.signals:
+        # Most scripts do not catch it, and then it is about to surface.
+        if loop.until(lambda: not all_interrupted() or loop.signals, _SURFACE_SECONDS):
             return False
         for member in crew:
             member.fault, member.failed_at, member.interrupted = None, None, False
@@ -267,29 +199,6 @@ class Attempt:
         latest = self._job.saver.latest
         call = max((found.call for member in self.crew if (found := member.journal.progress())), default=None)
         return str(latest.path) if self._files_owed and latest is not None and latest.manifest.call == call else None
-
-    def _judge(self, census: Census) -> Verdict:
-        killed = any(member.exit_code == -signal.SIGKILL for member in self.crew)
-        symptoms = [self._symptoms(member, census) for member in self.crew]
-        return judge(symptoms, out_of_memory=killed and cgroup.oom_kills() > self._oom_kills)
-
-    def _symptoms(self, member: Member, census: Census) -> Symptoms:
-        status, crash_stack = census.answer(member), "" if member.running else member.crash_stack()
-        handling = status.handling if status is not None else None
-        # The note is not withdrawn when a script carries on. It holds if the rank crashed in that collective.
-        if member.handling is not None and "distributed_c10d.py" in crash_stack:
-            handling = member.handling
-        host = socket.gethostname()
-        return Symptoms(
-            member.rank,
-            host,
-            self._step_of(member),
-            member.failed_at,
-            member.fault,
-            member.exit_code,
-            crash_stack,
-            handling,
-        )
 
     def stop(self, forward: signal.Signals | None) -> None:
         """End the workers. A script gets the signal `forward` first, and time to handle it, as under torchrun."""

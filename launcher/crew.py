@@ -77,6 +77,7 @@ class Crew:
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(max(128, len(ranks)))
         loop.watch(self._listener, self._accept)
+        loop.on_stop = self._announce_stop
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self.members.values())
@@ -107,8 +108,12 @@ class Crew:
     def notify(self, failure: bool) -> int:
         """Close every gate and begin a census. Returns its number."""
         self._censuses += 1
-        self._tell_all(m.Notice(self._censuses, failure, bool(self.loop.signals)))
+        self._tell_all(m.Notice(self._censuses, failure))
         return self._censuses
+
+    def _announce_stop(self) -> None:
+        for member in self:
+            self.send(member, m.Stopping())
 
     def reopen(self) -> None:
         self._tell_all(m.Reopen())

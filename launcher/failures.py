@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from safelaunch.messages import FailureKind, Fault
 
 _OUT_OF_MEMORY = "the cgroup's counters show an out-of-memory kill; use less memory or raise the limit"
-_OUR_THREADS = (" in _serve\n", " in _beat\n")
+_OUR_THREADS = (" in _serve\n", " in _beat\n", " in _feed\n")
 _HINTS = {
     signal.SIGBUS: "/dev/shm may be full: containers get 64 MB by default, and loader workers pass batches through it",
 }
@@ -108,4 +108,6 @@ def tidy_stack(crash_stack: str) -> str:
                 number for number, line in enumerate(lines) if "bootstrap.py" in line and line.endswith("in _execute")
             ]
             blocks.append("\n".join(lines[: min(ours, default=len(lines))]))
+    # faulthandler lists the main thread last.
+    blocks[::-1] = sorted(blocks, key=lambda block: block.startswith("Fatal"))
     return "\n\n".join(blocks) + "\n" if crash_stack else ""

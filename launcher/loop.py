@@ -38,6 +38,7 @@ class Loop:
         self.stop_seconds = math.inf  # how long after the first of them all saving must be over
         self.turned_at = time.monotonic()
         self._signalled_at = math.inf
+        self.on_stop: Callable[[], None] = lambda: None
         self.on_child: Callable[[], None] = lambda: None
         self._selector = selectors.DefaultSelector()
         self._wakeup, self._waker = socket.socketpair()
@@ -102,5 +103,8 @@ class Loop:
         return signal.SIGINT in self.signals[1:] or time.monotonic() >= self._signalled_at + self.stop_seconds
 
     def _woken(self) -> None:
-        if signal.SIGCHLD in self._wakeup.recv(4096):
+        numbers = set(self._wakeup.recv(4096))
+        if signal.SIGCHLD in numbers:
             self.on_child()
+        if numbers - {0, signal.SIGCHLD}:
+            self.on_stop()

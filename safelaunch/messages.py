@@ -231,7 +231,11 @@ class Notice(Message):
 
     census: int
     failure: bool
-    stopping: bool = False  # the agent has had a signal
+
+
+@dataclass(frozen=True)
+class Stopping(Message):
+    """The agent has had a signal, and will end the workers itself."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,9 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    "name", ["ddp", pytest.param("fsdp2", marks=pytest.mark.slow), pytest.param("lightning", marks=pytest.mark.slow)]
+)
 def test_signals_at_seeded_moments(tmp_path, undisturbed, name):
     script, stops, config, place = RUNS[name]
     chooser, flags = random.Random(name), ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]

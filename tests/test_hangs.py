@@ -80,6 +80,7 @@ HEALTHY = """
 """
 
 
+@pytest.mark.slow
 def test_a_slow_and_uneven_run_is_never_killed_under_auto(tmp_path):
     body = """
     step(2.5 * rank)  # a slow first step
@@ -105,6 +106,7 @@ def test_a_slow_and_uneven_run_is_never_killed_under_auto(tmp_path):
     assert "rank 0 is stuck; rank 1 waits in all_reduce" in result.stderr and " in saves" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_long_section_and_a_straggler(tmp_path):
     body = """
     step()
@@ -119,6 +121,7 @@ def test_a_long_section_and_a_straggler(tmp_path):
     assert result.stderr.count("is a straggler") == 1 and "rank 1 is a straggler" in result.stderr
 
 
+@pytest.mark.slow
 def test_a_protected_worker_that_alone_gets_sigterm_dies_of_it(tmp_path, undisturbed):
     with Job(tmp_path, training_arguments(tmp_path, "epochs.py", faults=[fault("hang", 1, 6)])) as job:
         os.kill(int(job.await_output("\n").split()[1]), signal.SIGTERM)

@@ -35,7 +35,9 @@ def source(tmp_path_factory):
     return copy
 
 
-@pytest.mark.parametrize(("origin", "kind"), [("wheel", "exception"), ("git", "kill")])
+@pytest.mark.parametrize(
+    ("origin", "kind"), [("wheel", "exception"), pytest.param("git", "kill", marks=pytest.mark.slow)]
+)
 def test_the_installed_package_runs_the_example(tmp_path, source, origin, kind):
     venv.create(tmp_path / "venv")
     python = tmp_path / "venv/bin/python"

@@ -77,6 +77,7 @@ def test_the_files_asked_for_on_exception_appear_with_the_consistent_step(tmp_pa
     assert fit(tmp_path, **config).succeeded().finals() == reference()
 
 
+@pytest.mark.slow
 def test_the_exception_is_shown_and_the_job_goes_on_though_a_hook_hangs(tmp_path, reference):
     faults = [fault("exception", 1, 3), fault("hang", 1, where="on_exception")]
     with Job(tmp_path, training_arguments(tmp_path, "lit.py", faults=faults)) as job:
@@ -102,6 +103,7 @@ def test_validation_with_averaged_weights_loses_nothing(tmp_path, reference):
     assert result.notes("step") == sorted(set(result.notes("step")))
 
 
+@pytest.mark.slow
 def test_the_second_fit_resumes_without_the_first(tmp_path, reference):
     result = fit(tmp_path, twice=True, second_faults=[fault("kill", 1, 6)]).succeeded()
     assert result.finals() == reference(twice=True)
@@ -109,6 +111,7 @@ def test_the_second_fit_resumes_without_the_first(tmp_path, reference):
     assert sorted(path.name for path in (tmp_path / "lightning_logs").iterdir()) == ["version_0", "version_1"]
 
 
+@pytest.mark.slow
 def test_random_loader_workers_get_one_warning_or_are_seeded_on_request(tmp_path, undisturbed):
     config = {"loader": {"num_workers": 1, "persistent_workers": True}, "trainer": {"max_epochs": 2}}
     plain = fit(tmp_path / "plain", faults=[fault("exception", 1, 3)], **config).succeeded()
@@ -120,6 +123,7 @@ def test_random_loader_workers_get_one_warning_or_are_seeded_on_request(tmp_path
     assert fit(tmp_path / "seeded", faults=faults, **config).succeeded().finals() == undisturbed("lit.py", **config)
 
 
+@pytest.mark.slow
 def test_an_exported_file_is_an_ordinary_checkpoint(tmp_path):
     fit(tmp_path, flags=["--max-restarts=0"], faults=[fault("exception", 1, 5, "first_batch")])
     launch(tmp_path, "export", "run", "out.ckpt").succeeded()
@@ -204,6 +208,7 @@ def test_lightning_cli(tmp_path):
     assert [path.name for path in (version / "checkpoints").iterdir()] == ["epoch=2-step=12.ckpt"]
 
 
+@pytest.mark.slow
 def test_hydras_new_folder_does_not_move_the_logs_or_the_best_checkpoint(tmp_path):
     main = """
     import hydra
@@ -246,6 +251,7 @@ def test_what_cannot_be_protected_or_positioned_gets_one_warning(tmp_path):
     assert result.report()["root_cause"]["message"] == "ValueError: planted"
 
 
+@pytest.mark.slow
 def test_protect_takes_what_fabric_sets_up(tmp_path):
     script = """
         import os, sys
@@ -274,6 +280,7 @@ def test_protect_takes_what_fabric_sets_up(tmp_path):
     assert faulty.succeeded().stdout == whole.succeeded().stdout != ""
 
 
+@pytest.mark.slow
 def test_the_example(tmp_path):
     example = ROOT / "examples/lightning_train.py"
     assert "import safelaunch" not in example.read_text() and "from safelaunch" not in example.read_text()
@@ -283,6 +290,7 @@ def test_the_example(tmp_path):
 
 
 @pytest.mark.parametrize("average", [False, True], ids=["fine-tuning", "stochastic averaging"])
+@pytest.mark.slow
 def test_common_idioms_resume_exactly(tmp_path, average):
     faults = in_turn(
         fault("exception", 0, 3, "step"), fault("kill", 0, 11, "step"), fault("exception", 0, 12, "validation")

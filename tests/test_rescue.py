@@ -60,6 +60,7 @@ def test_weights_that_are_not_finite_are_not_saved(tmp_path, undisturbed):
     assert [manifest(folder)["step"] for folder in result.checkpoints()] == [2, 12]
 
 
+@pytest.mark.slow
 def test_state_that_differs_by_rank_is_never_taken_from_another(tmp_path, undisturbed):
     faults = in_turn(
         fault("exception", 1, 4, "forward"), fault("kill", 1, 7, "forward"), fault("exception", 0, 9, "update")
@@ -139,6 +140,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_and_kept(tmp_path, undisturbe
     assert train(tmp_path).succeeded().finals() == undisturbed()
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_is_skipped_and_the_last_one_stops_the_job(tmp_path, undisturbed):
     older, newer = train(tmp_path, epochs=2, faults=[fault("exception", 0, 4)]).succeeded().checkpoints()
     os.truncate(newer / "small.distcp", 10)

@@ -176,6 +176,7 @@ def test_epochs_cut_short_by_break(tmp_path):
     assert result.stdout.splitlines() == ["0 0", "0 1", "end 0", "1 0", "1 1", "end 1", "2 0", "2 1", "end 2"]
 
 
+@pytest.mark.slow
 def test_a_script_behind_a_shell_wrapper_is_protected(tmp_path, undisturbed):
     wrapper = write_script(tmp_path, f'#!/bin/sh\n{sys.executable} "$@"\n', "wrapper.sh")
     wrapper.chmod(0o755)

@@ -16,13 +16,15 @@ def resumes(result, attempts):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
-@pytest.mark.parametrize("layout", ["fsdp2", "tp", "zero", "fsdp1"])
+@pytest.mark.parametrize(
+    "layout", ["fsdp2", *(pytest.param(name, marks=pytest.mark.slow) for name in ("tp", "zero", "fsdp1"))]
+)
 def test_an_exception_loses_no_step_and_a_lost_shard_only_those_since_the_snapshot(tmp_path, undisturbed, layout):
     # Tensor parallelism has its last collective in the forward pass, and the others in the backward.
     faults = in_turn(
         fault("exception", 1, 3, "start" if layout == "tp" else "forward"),
         fault("exception", 0, 6, "before_commit"),
-        fault("kill", 1, 9, "forward"),
+        fault("kill", 1, 9, "start" if layout == "tp" else "forward"),
     )
     result = train(tmp_path, "sharded.py", flags=EVERY_3, layout=layout, faults=faults).succeeded()
     assert result.finals() == undisturbed("sharded.py", layout=layout)
@@ -58,7 +60,7 @@ def test_with_every_ddp_rank_dirty_the_snapshot_is_used(tmp_path, undisturbed):
     assert resumes(result, 2) == [8, 10]
 
 
-@pytest.mark.parametrize("layout", ["fsdp2", "zero"])
+@pytest.mark.parametrize("layout", ["fsdp2", pytest.param("zero", marks=pytest.mark.slow)])
 def test_saved_on_four_ranks_and_loaded_on_three_and_one(tmp_path, layout):
     config = {"layout": layout, "samples": 59}
     first = train(tmp_path / "4", "sharded.py", 4, steps=2, **config).succeeded()
@@ -75,6 +77,7 @@ def test_saved_on_four_ranks_and_loaded_on_three_and_one(tmp_path, layout):
         assert f"the global batch size of `loader` is now {2 * ranks}" in result.stderr
 
 
+@pytest.mark.slow
 def test_more_ranks_than_before_and_state_that_cannot_be_resharded(tmp_path):
     first = train(tmp_path / "ddp", "sharded.py", 1, layout="ddp", steps=3).succeeded().finals()
     grown = train(tmp_path / "ddp", "sharded.py", 2, layout="ddp", steps=6).succeeded()
@@ -86,6 +89,7 @@ def test_more_ranks_than_before_and_state_that_cannot_be_resharded(tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["sharded", "zero"])
+@pytest.mark.slow
 def test_lightning(tmp_path, undisturbed, strategy):
     config = {strategy: True, "trainer": {"max_epochs": 3}}
     faults = in_turn(fault("exception", 1, 3), fault("exception", 0, 4, "validation"), fault("kill", 1, 11))

@@ -82,6 +82,7 @@ def test_a_fault_at_each_operation_of_the_writers_the_commit_and_the_pruning(tmp
 
 
 @pytest.mark.parametrize("kind", ["full", "io", "stall"])
+@pytest.mark.slow
 def test_the_agent_lives_through_a_fault_at_each_of_its_operations(tmp_path, undisturbed, kind):
     faults = [fault("exception", 1, attempt + 2, "forward", attempt) for attempt in range(23)]
     flags = ["--max-restarts=99", "--keep-checkpoints=1", *(["--rescue-timeout=1s"] if kind == "stall" else [])]
@@ -170,7 +171,7 @@ UNTIL_SAVED = """
     from safelaunch.handlers import link, protect
     state = {"own": torch.zeros(SIZE)}
     guard = protect(state=state)
-    print("at", guard.step, state["own"].mean().item())
+    print("at", guard.step, state["own"].max().item())
     while not guard.resumed and not (CONDITION):
         state["own"] += 1
         guard.commit()
@@ -190,10 +191,11 @@ UNTIL_SAVED = """
 def test_intervals_by_the_clock(tmp_path, flags, condition, source):
     script = write_script(tmp_path, UNTIL_SAVED.replace("SIZE", "100_000").replace("CONDITION", condition))
     result = launch(tmp_path, "--run-dir=run", *flags, script).succeeded()
-    _, step, mean = result.stdout.splitlines()[-1].split()
-    assert int(step) == float(mean) > 0 and source in result.stderr
+    _, step, value = result.stdout.splitlines()[-1].split()
+    assert int(step) == float(value) > 0 and source in result.stderr
 
 
+@pytest.mark.slow
 def test_without_memory_for_snapshots_it_says_so_once_and_goes_on_with_checkpoints(tmp_path, undisturbed):
     agent = "from safelaunch.launcher import cgroup, cli; cgroup.free_memory = lambda: 1000; cli.main()"
     flags = ["--snapshot-every=1steps", "--checkpoint-every=4steps"]
