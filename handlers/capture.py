@@ -25,6 +25,7 @@ _noted = False
 def install() -> None:
     """Patch this process. The patches do nothing where there is no link, as in a forked child."""
     os._exit = _exit_and_tell
+    atexit.register(_stop_pulse)  # after the script's own exit handlers, which can hang too
     binding.install()
     torch_adapter.use_error_handler(_error_handler)
     torch_adapter.on_collective_entry(note_handled_exception)
@@ -46,7 +47,7 @@ def attach() -> link.Link | None:
             fail(error)
 
         sys.excepthook = excepthook
-        atexit.register(_end, agent)
+        atexit.register(_end)
         atexit.register(agent.finish)
     return agent
 
@@ -68,13 +69,17 @@ def run(script: Callable[[], object]) -> None:
 def finish() -> None:
     if (agent := link.current()) is not None and not agent.failed:
         agent.finish()
-        atexit.register(_end, agent)  # the first to run, and only once the script's other threads have ended
+        atexit.register(_end)  # the first to run, and only once the script's other threads have ended
 
 
-def _end(agent: link.Link) -> None:
-    if link.current() is agent:
-        agent.pulse.stop()
+def _end() -> None:
+    if (agent := link.current()) is not None:
         agent.send(m.Ended())
+
+
+def _stop_pulse() -> None:
+    if (agent := link.current()) is not None:
+        agent.pulse.stop()
 
 
 def report(error: BaseException) -> None:

@@ -54,6 +54,7 @@ class Link:
         self.gate = Gate()
         self.copier = Copier(self.send, welcome.every)
         self.holder: Holder | None = None
+        self._restored = 0  # the commit that the first `protect` began at
         self._calls = 0  # of `protect`, so far
         self.failure_pending = False
         self.failed = False
@@ -71,7 +72,7 @@ class Link:
         faulthandler.register(m.DUMP_SIGNAL, stack_file, all_threads=True)
         self._stopping = threading.Event()
         self._deferral: Deferral | None = None
-        self.pulse = Pulse(self.send, lambda: self.gate.serial)
+        self.pulse = Pulse(self.send, lambda: self.gate.serial, lambda: self._restored)
         threading.Thread(target=self._serve, name="safelaunch-control", daemon=True).start()
 
     def send(self, message: m.Message) -> None:
@@ -112,6 +113,7 @@ class Link:
 
     def hold(self, holder: Holder, serial: int, step: int) -> None:
         with self._answering:
+            self._restored = serial if not self._calls else -1
             self.gate.leave(serial)
             self.holder = holder
         self._calls += 1

@@ -15,10 +15,13 @@ from . import faults, torch_adapter
 
 
 class Pulse:
-    def __init__(self, send: Callable[[m.Message], None], commits: Callable[[], int]) -> None:
-        self._send, self._commits = send, commits
+    def __init__(
+        self, send: Callable[[m.Message], None], commits: Callable[[], int], restored: Callable[[], int]
+    ) -> None:
+        self._send, self._commits, self._restored = send, commits, restored
         self._steps = 0
-        self._sections = 0
+        self._sections = self._moves = 0
+        self._batch: tuple[int, int] | None = None
         self._last: tuple[int, int] | None = None
         self._collective: m.Collective | None = None
         self._looked = False
@@ -43,7 +46,8 @@ class Pulse:
             yield
         finally:
             self._sections -= 1
-            self._steps += 1
+            self._moves += 1
+            self._take()
 
     def _beat(self) -> None:
         # All ranks of a node look at the same instants, which is what shows who waits for whom.
@@ -60,7 +64,10 @@ class Pulse:
             )
             collectives, pending = torch_adapter.collective_counts()
             steps, place = max(self._steps, self._commits()), torch_adapter.waiting_in(frames)
-            stalled, self._last = self._last == (steps, collectives), (steps, collectives)
+            if (batch := torch_adapter.awaited_batch(frames)) not in (None, self._batch):
+                self._batch, self._moves = batch, self._moves + 1
+            moves = self._steps + self._commits() + self._moves
+            stalled, self._last = self._last == (moves, collectives), (moves, collectives)
             if not stalled or not pending:
                 self._collective, self._looked = None, False
             elif not self._looked:
@@ -69,8 +76,9 @@ class Pulse:
                 # gloo's counts alone mislead, since its threads finish out of order. The full record is dear, so it
                 # is read once for each standstill. Until then the stack decides, unless the host runs ahead of a GPU.
                 pending = self._collective is not None if stalled else bool(place) or torch_adapter.uses_gpu()
-            # A backward pass may only be slow. It waits if it has a collective in flight, where that can be known.
-            waits = pending or place not in (None, "backward", "DistributedDataParallel") or (pending is None and place)
+            # A backward pass, or the pickling in a collective of objects, may only be slow.
+            may_work = place in (None, "backward", "DistributedDataParallel") or "object" in (place or "")
+            waits = pending or not may_work
             self._send(
                 m.Pulse(
                     beat=round(time.monotonic() / m.PULSE_SECONDS),
@@ -79,7 +87,9 @@ class Pulse:
                     waiting_in=(place or "a collective") if waits else None,
                     collective=self._collective,
                     stack=faults.stack_text(frames) if stalled else "",
-                    loading=torch_adapter.waits_for_loader(frames),
+                    loading=batch is not None,
+                    moves=moves,
+                    trained=self._steps > 0 or self._commits() > self._restored(),
                     handling=faults.handled_in(main) if waits and stalled else None,
                     in_long_section=self._sections > 0,
                 )

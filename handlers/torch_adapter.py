@@ -183,8 +183,13 @@ def waiting_in(frames: Iterable[FrameType]) -> str | None:
     return None
 
 
-def waits_for_loader(frames: Iterable[FrameType]) -> bool:
-    return any(frame.f_code.co_name == "_try_get_data" for frame in frames)
+def awaited_batch(frames: Iterable[FrameType]) -> tuple[int, int] | None:
+    """If the stack waits for a loader worker: what tells this wait from the one for any other batch."""
+    for frame in frames:
+        if frame.f_code.co_name == "_try_get_data":
+            batches = frame.f_locals.get("self")
+            return id(batches), getattr(batches, "_num_yielded", 0)
+    return None
 
 
 def ignore_loader_deaths() -> Callable[[], None]:
@@ -212,13 +217,13 @@ def on_optimizer_step(callback: Callable[[], None]) -> None:
     when_imported("torch", register)
 
 
-def collective_counts() -> tuple[int, bool | None]:
-    """How many collectives this rank has begun and ended, and whether any is in flight: None if that is not known."""
+def collective_counts() -> tuple[int, bool]:
+    """How many collectives this rank has begun and ended, and whether any seems to be in flight."""
     groups = [
         group for dump in _recorders for group in pickle.loads(dump(False, False, True)).get("pg_status", {}).values()
     ]
     counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
-    pending = any(begun > max(ended, 0) for begun, ended in counts) if counts else None
+    pending = any(begun > max(ended, 0) for begun, ended in counts)
     return sum(max(0, begun) + max(0, ended) for begun, ended in counts) + _collectives, pending
 
 

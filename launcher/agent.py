@@ -26,7 +26,8 @@ from safelaunch.seeds import derive_seed
 from safelaunch.text import say
 
 from . import environment, report, torch_adapter
-from .attempt import Attempt, Diagnosis
+from .attempt import Attempt
+from .diagnosis import Diagnosis
 from .job import Job
 from .logs import AttemptLogs
 from .policy import RestartPolicy
@@ -153,8 +154,8 @@ class Agent(torch_adapter.ElasticAgentBase):
     def _announce_resume(self) -> None:
         start, job = self._attempt.start, self._job
         job.metrics.begin_training()
-        if (given := getattr(job.options.torchrun, "shutdown_timeout", None)) is not None:
-            job.loop.stop_seconds = max(0.0, given - _EXIT_SECONDS)
+        given = getattr(job.options.torchrun, "shutdown_timeout", None)
+        job.loop.stop_seconds = job.saver.timeout if given is None else max(0.0, given - _EXIT_SECONDS)
         where = f"resumed at step {start.manifest.step}" if start is not None else "started again from step 0"
         if self._restart is not None:
             seconds = time.monotonic() - self._restart[1]

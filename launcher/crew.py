@@ -183,8 +183,8 @@ class Crew:
         match message:
             case m.Pulse():
                 before, member.pulse, member.heard_at = member.pulse, message, time.monotonic()
-                counts = (before.steps, before.collectives) if before is not None else (0, 0)
-                if counts != (message.steps, message.collectives):
+                counts = (before.moves, before.collectives) if before is not None else (0, 0)
+                if counts != (message.moves, message.collectives):
                     member.progress_at = member.heard_at
             case m.Ended():
                 member.ended = True

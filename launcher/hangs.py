@@ -14,7 +14,7 @@ from safelaunch.text import name_ranks
 EXCEPTION_SECONDS = 3.0  # all wait, and one does so in an exception handler
 PROVEN_SECONDS = 10.0  # all wait, for something that cannot come
 WARN_SECONDS, WARN_FACTOR = 60.0, 5
-WEAK_SECONDS, WEAK_FACTOR = 1800.0, 20
+LOADER_SECONDS, LOADER_FACTOR = 1800.0, 20
 SILENT_SECONDS = 3 * PULSE_SECONDS
 
 
@@ -60,7 +60,8 @@ def assess(ranks: Sequence[Seen], timeout: Timeout, longest_pause: float) -> Fin
     if not any(seen.pulse for seen in live):
         return None
     stall, waiters = min(seen.quiet_for for seen in ranks), [seen for seen in live if seen.waits]
-    all_wait = len(waiters) == len(live)
+    # A send and a receive may be one long transfer.
+    all_wait = len(waiters) == len(live) and not {"send", "recv"} <= {seen.place for seen in waiters}
     if all_wait and stall >= EXCEPTION_SECONDS and (found := _behind_exception(waiters)) is not None:
         return found
     for seen in waiters:
@@ -70,7 +71,7 @@ def assess(ranks: Sequence[Seen], timeout: Timeout, longest_pause: float) -> Fin
         return None
 
     quiet = f"no rank has made progress for {stall:.0f} s"
-    begun = bool(waiters) or any(seen.pulse.steps or seen.pulse.collectives for seen in live if seen.pulse)
+    begun = bool(waiters) or any(seen.pulse.trained for seen in live if seen.pulse)
     if timeout.seconds is not None:
         return blame(ranks, quiet) if begun and stall >= timeout.seconds else None
     if not timeout.auto or not begun:
@@ -80,8 +81,9 @@ def assess(ranks: Sequence[Seen], timeout: Timeout, longest_pause: float) -> Fin
     if stall < max(WARN_SECONDS, WARN_FACTOR * longest_pause):
         return None
     # A rank that is merely elsewhere may be validating, compiling or saving. One that is stopped is not.
-    needs_something = bool(waiters) or any(seen.pulse.loading for seen in live if seen.pulse)
-    overdue = needs_something and stall >= max(WEAK_SECONDS, WEAK_FACTOR * longest_pause)
+    # How long ranks may wait in a collective is for the group's timeout to say. A loader has none by default.
+    loading = any(seen.pulse.loading for seen in live if seen.pulse)
+    overdue = loading and stall >= max(LOADER_SECONDS, LOADER_FACTOR * longest_pause)
     return blame(ranks, quiet, fatal=overdue or (bool(waiters) and any(seen.stopped for seen in live)))
 
 

@@ -36,7 +36,7 @@ class Job:
         self.shutdown_timeout: float = getattr(self.config, "shutdown_timeout", 30)
         self.environment = {
             **os.environ,
-            "TORCHELASTIC_SIGNALS_TO_HANDLE": ",".join(number.name for number in options.signals),
+            "TORCHELASTIC_SIGNALS_TO_HANDLE": getattr(self.config, "signals_to_handle", ""),
             m.RUN_DIR_VARIABLE: str(self.run.path),
         }
         self.extending = self.run.had_succeeded()

@@ -239,7 +239,8 @@ def _signals(text: str) -> tuple[signal.Signals, ...]:
     for name in names:
         if name not in signal.Signals.__members__ or name in ("SIGKILL", "SIGSTOP", "SIGCHLD"):
             raise UsageError(f"--signals-to-handle: {name} is not a signal that can stop a job")
-    return tuple(signal.Signals[name] for name in names)
+    # Naming Slurm's SIGUSR1 must not make an ordinary stop lose the state.
+    return tuple(dict.fromkeys(signal.Signals[name] for name in (*names, "SIGTERM", "SIGINT")))
 
 
 def python() -> str:

@@ -74,8 +74,10 @@ class Watchdog:
         now = time.monotonic()
         ranks = []
         for member in self._crew:
-            ended = member.ended or member.exit_code == 0
-            silent = member.channel is not None and now - member.heard_at > hangs.SILENT_SECONDS and not ended
+            heard = member.channel is None or now - member.heard_at <= hangs.SILENT_SECONDS
+            waits_at_exit = heard and member.pulse is not None and member.pulse.waiting_in is not None
+            ended = member.exit_code == 0 or (member.ended and not waits_at_exit)
+            silent = not heard and not ended
             stopped = silent and processes.is_stopped(member.peer_pid)
             ranks.append(hangs.Seen(member.rank, member.pulse, now - member.progress_at, silent, ended, stopped))
         return ranks

@@ -100,6 +100,8 @@ class Pulse(Message):
     waiting_in: str | None = None
     loading: bool = False
     in_long_section: bool = False
+    moves: int = 0  # all progress but collectives: steps, commits, long sections, and batches that it was seen to load
+    trained: bool = True  # whether it has made a step since it started
     # These three are filled in only when nothing has moved since the pulse before.
     collective: Collective | None = None
     stack: str = ""

@@ -24,7 +24,7 @@ RUNS = {
 )
 def test_signals_at_seeded_moments(tmp_path, undisturbed, name):
     script, stops, config, place = RUNS[name]
-    chooser, flags = random.Random(name), ["--signals-to-handle=SIGTERM,SIGINT,SIGUSR1"]
+    chooser, flags = random.Random(name), ["--signals-to-handle=SIGUSR1"]
     # The last step's fault keeps a slow test from finding the job finished.
     last = {"ddp": 160, "fsdp2": 100, "lightning": 48}[name]
     faults = [

@@ -107,12 +107,14 @@ def test_a_slow_and_uneven_run_is_never_killed_under_auto(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_long_section_and_a_straggler(tmp_path):
+def test_a_long_section_a_long_evaluation_and_a_straggler(tmp_path):
     body = """
     step()
     if rank == 0:
         with long_section():
             time.sleep(5)
+    for _ in torch.utils.data.DataLoader(range(10), num_workers=1, collate_fn=lambda _: time.sleep(0.5)):
+        pass  # batches are progress too
     for _ in range(16):
         step(0.55 * rank)
     """
@@ -144,8 +146,10 @@ AUTO, ERROR = Timeout(auto=True), Fault("exception", "KeyError", "")
 @pytest.mark.parametrize(
     ("ranks", "timeout", "longest_pause", "warns_at", "ends_at"),
     [
-        ([waiting(), working()], AUTO, 1, 60, 1800),
-        ([waiting(), working()], AUTO, 200, 1000, 4000),
+        ([waiting(timeout=1800), working()], AUTO, 1, 60, 1800),
+        ([waiting(timeout=4500), working()], AUTO, 1, 60, 4500),
+        ([waiting(), working(loading=True)], AUTO, 200, 1000, 4000),
+        ([waiting("send", 0), waiting("recv", 0, handling=ERROR)], AUTO, 1, 60, None),
         ([waiting(), working(in_long_section=True)], Timeout(5), 1, None, None),
         ([waiting(timeout=600), working(in_long_section=True)], Timeout(), 1, None, 600),
         ([waiting(), working()], Timeout(), 1, None, None),
@@ -153,13 +157,13 @@ AUTO, ERROR = Timeout(auto=True), Fault("exception", "KeyError", "")
         ([waiting(), {**working(), "stopped": True, "silent": True}], AUTO, 1, None, 60),
         ([waiting(), {**working(), "ended": True}], AUTO, 200, None, 10),
         ([waiting(), waiting("barrier")], AUTO, 200, None, 10),
-        ([waiting(), waiting()], AUTO, 1, 60, 1800),
+        ([waiting(timeout=600), waiting(timeout=600)], AUTO, 1, 60, 600),
         ([waiting(), waiting("barrier", handling=ERROR)], Timeout(), 1, None, 3),
         ([waiting(), waiting(handling=ERROR)], Timeout(), 1, None, None),
         ([working(), waiting("barrier", handling=ERROR)], Timeout(), 1, None, None),
         ([working(), working()], AUTO, 1, 60, None),
         ([working(loading=True)], AUTO, 1, 60, 1800),
-        ([{"pulse": Pulse(0, 0, 0)}], Timeout(5), 0, None, None),
+        ([{"pulse": Pulse(0, 1000, 4, trained=False)}], Timeout(5), 0, None, None),
     ],
 )
 def test_the_rule(ranks, timeout, longest_pause, warns_at, ends_at):
@@ -172,7 +176,7 @@ def test_the_rule(ranks, timeout, longest_pause, warns_at, ends_at):
 
 
 def test_progress_on_one_rank_is_progress():
-    ranks = [Seen(0, quiet_for=0, **working()), Seen(1, quiet_for=hangs.WEAK_SECONDS, **waiting())]
+    ranks = [Seen(0, quiet_for=0, **working()), Seen(1, quiet_for=hangs.LOADER_SECONDS, **waiting())]
     assert assess(ranks, Timeout(5), 0) is None
 
 
