@@ -139,6 +139,8 @@ class Crew:
                 self._read_all(member)  # its last words come first
                 member.exit_code, member.channel, member.finished = message.code, None, None
                 member.interrupted = False
+                if not member.ended:
+                    member.progress_at = time.monotonic()
                 if message.code and member.failed_at is None:
                     member.failed_at = member.left_at or time.monotonic()
 
@@ -187,7 +189,8 @@ class Crew:
                 if counts != (message.moves, message.collectives):
                     member.progress_at = member.heard_at
             case m.Ended():
-                member.ended = True
+                # It is progress too: the last collective of a rank that ends may never show in a pulse.
+                member.ended, member.progress_at = True, time.monotonic()
             case m.Failed():
                 if not member.interrupted:
                     member.fault, member.failed_at = message.fault, time.monotonic()

@@ -96,7 +96,7 @@ def test_a_slow_and_uneven_run_is_never_killed_under_auto(tmp_path):
             raise MemoryError("caught")
         step()
     except MemoryError:
-        step()
+        step()  # rank 0 ends at once after this, while the agent's last news is that rank 1 has waited for 14 s
     """
     # Only the warning is brought forward. Every time after which a job is killed is the real one.
     agent = "from safelaunch.launcher import cli, hangs; hangs.WARN_SECONDS, hangs.WARN_FACTOR = 8, 1; cli.main()"
