@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -30,6 +31,7 @@ class Pass:
     sampler_epoch: int | None = None
     over: bool = False
     deal: redeal.Deal | None = None  # the rest of an epoch that another world size began
+    measured: tuple[float, int | None] = (math.inf, None)  # by `redeal.measure`, once, since each commit needs it
     aside: bool = False  # a known peek
     place: str = ""  # the line of the script that began it
     committed: int = 0  # `taken` at the last commit
@@ -170,6 +172,7 @@ class IndexedPasses(Passes):
 
     def open(self, this: Pass, *, replay: bool, beside: bool = False) -> Iterator[Any]:
         workers = self.loader.num_workers > 0
+        this.measured = redeal.measure(self.loader)
         if self._seed is None:
             self._seed = torch.initial_seed()
         seeded = workers and self.seed_batches
@@ -205,10 +208,11 @@ class IndexedPasses(Passes):
         return super().caveat(name)
 
     def capture(self, at: Pass) -> Any:
-        return *super().capture(at)[:-1], redeal.progress(self.loader, at.taken, at.deal)
+        return *super().capture(at)[:-1], redeal.progress(at.measured, at.taken, at.deal)
 
     def restore(self, name: str, shared: Any, own: Any, resized: bool) -> Pass:
         at, (seen, redealt, at_end) = super().restore(name, shared, own, resized), shared[-1]
+        at.measured = redeal.measure(self.loader)
         if (resized or redealt) and at.taken and not at.over:
             if not at_end and (seen is None or not redeal.can_deal(self.loader)):
                 raise MisfitError(

@@ -58,15 +58,20 @@ class Deal:
             ]
 
 
-def progress(loader: DataLoader[Any], taken: int, deal: Deal | None) -> tuple[int | None, bool, bool]:
+def measure(loader: DataLoader[Any]) -> tuple[float, int | None]:
+    """An epoch's length in batches, and the global batch size if the epoch could be dealt out again."""
+    try:
+        length: float = len(loader)
+    except TypeError:  # a sampler with no length
+        length = math.inf
+    return length, _global_batch(loader) if can_deal(loader) else None
+
+
+def progress(measured: tuple[float, int | None], taken: int, deal: Deal | None) -> tuple[int | None, bool, bool]:
     """The samples seen by all ranks, if known; whether the epoch was dealt again; and whether it has no batch left."""
     if deal is not None:
         return deal.seen + sum(deal.sizes[: taken - deal.first]), True, taken - deal.first >= len(deal.sizes)
-    try:
-        at_end = taken >= len(loader)
-    except TypeError:  # a sampler with no length
-        at_end = False
-    return taken * _global_batch(loader) if can_deal(loader) else None, False, at_end
+    return measured[1] and taken * measured[1], False, taken >= measured[0]
 
 
 def announcement(name: str, loader: DataLoader[Any], saved: tuple[int | None, bool, bool]) -> str:

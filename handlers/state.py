@@ -74,6 +74,8 @@ class State:
     def __init__(self, slots: list[Slot], devices: Devices) -> None:
         self.slots = slots
         self._devices = devices
+        self._with_own = [slot for slot in slots if type(slot).capture_own is not Slot.capture_own]
+        self._with_caveats = [slot for slot in slots if type(slot).caveat is not Slot.caveat]
         self._large_lists: list[Any] = [None] * len(slots)
         self._buffer_lists: list[Any] = [None] * len(slots)
         self.large = LargeState([], devices)
@@ -83,9 +85,9 @@ class State:
     def capture(self) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes]:
         """The small state, as the last fields of a `Record`. It also stamps the large state as clean."""
         shared = {slot.name: (slot.kind, slot.capture()) for slot in self.slots}
-        own = {slot.name: state for slot in self.slots if (state := slot.capture_own()) is not None}
+        own = {slot.name: state for slot in self._with_own if (state := slot.capture_own()) is not None}
         own[GLOBAL_GENERATORS] = generators.global_state()
-        caveats = "\n".join([caveat for slot in self.slots if (caveat := slot.caveat())])
+        caveats = "\n".join([caveat for slot in self._with_caveats if (caveat := slot.caveat())])
 
         large_lists = [slot.large for slot in self.slots]
         if not all(map(operator.is_, large_lists, self._large_lists)) or (samples := self.large.stamp()) is None:
@@ -96,7 +98,7 @@ class State:
         if not all(map(operator.is_, buffer_lists, self._buffer_lists)) or self._buffers.moved():
             self._buffer_lists = buffer_lists
             self._aim_at_buffers()
-        buffers = self._buffers.read()
+        buffers = self._buffers.read() if any(buffer_lists) else b""
         return caveats.encode(), pickle.dumps(own, 5), pickle.dumps(shared, 5), self._table, buffers, samples
 
     def changed(self) -> str | None:
