@@ -13,7 +13,7 @@ from typing import Any
 from safelaunch.messages import Program
 from safelaunch.seeds import derive_seed
 
-from . import capture, link, logger_memory
+from . import capture, lightning_nodes, link, logger_memory
 from .seeding import seed_generators
 
 # Set with PYTHONHASHSEED when we chose that seed, which is for this interpreter and not for the script's children.
@@ -35,6 +35,8 @@ def run(program: Program) -> None:
     capture.install()
     if agent.welcome.lightning:
         logger_memory.watch_new_loggers()
+    if agent.welcome.nodes is not None:
+        lightning_nodes.follow(agent.welcome.nodes)
     sys.argv = [program.target, *program.arguments]
     if (directory := first_path_entry(program)) is not None:
         sys.path.insert(0, directory)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from safelaunch.messages import SAME_SIZE
 from safelaunch.saved import Saved
 
 from .large import Held, is_large
@@ -24,6 +25,9 @@ class FlatSlot(Slot):
         self._module = module
         self._tensors: list[torch.Tensor] = []
         self._layout = b""
+
+    def tie(self) -> int:
+        return SAME_SIZE
 
     def capture(self) -> Any:
         shards, others = flat_shards(self._module), unsharded_tensors(self._module)

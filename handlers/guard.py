@@ -229,7 +229,8 @@ class AgentGuard(Guard):
         digests = {piece.key: large.digest(piece.key) for piece in unknown}
         large.digests.update(digests)
         self._inventory = serial
-        self._agent.send(m.Inventory(self.call, serial, large.pieces, digests))
+        tie = max((slot.tie() for slot in self._state.slots), default=m.FREE)
+        self._agent.send(m.Inventory(self.call, serial, large.pieces, digests, tie))
 
     def why_dirty(self) -> str | None:
         if not self._commits:

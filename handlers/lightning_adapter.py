@@ -167,6 +167,21 @@ def _false_while(original: property, flag: str) -> property:
     return property(lambda loop: not getattr(session_of(loop.trainer), flag, False) and original.__get__(loop))
 
 
+CONNECTORS = {
+    **{f"{package}.trainer.connectors.accelerator_connector": "_AcceleratorConnector" for package in PACKAGES},
+    **{f"{fabric}.connector": "_Connector" for fabric in PACKAGES.values()},
+}
+
+
+def choose_num_nodes(module: Any, choose: Callable[[object, int, object], int]) -> None:
+    """`choose(devices, num_nodes, strategy)` comes before the strategy is picked, which depends on it."""
+
+    def check(original: Any, connector: Any, devices: Any, num_nodes: Any) -> None:
+        original(connector, devices, choose(devices, num_nodes, connector._strategy_flag))
+
+    wrap(getattr(module, CONNECTORS[module.__name__]), "_check_device_config_and_set_final_flags", check)
+
+
 def hook_points(trainer: Any) -> dict[str, tuple[Any, str]]:
     """The methods that a protected fit wraps."""
     fit_loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop

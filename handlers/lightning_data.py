@@ -8,6 +8,7 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from safelaunch.messages import FREE
 from safelaunch.saved import Saved
 
 from .link import remark
@@ -88,6 +89,9 @@ class TrainDataSlot(Slot):
             remark(f"{caveat}; after a resume the rest of the epoch gets other random numbers")
         persistent = any(passes.loader.persistent_workers for passes in self._passes.values())
         return caveat if self.mid_epoch or persistent else None
+
+    def tie(self) -> int:
+        return max((passes.tie() for passes in self._passes.values()), default=FREE)
 
     def capture(self) -> Any:
         return self.mid_epoch, {number: passes.capture(self._at[number]) for number, passes in self._passes.items()}

@@ -10,6 +10,7 @@ from typing import Any, Generic, TypeVar
 
 from torch.utils.data import DataLoader
 
+from safelaunch.messages import IRREPLACEABLE
 from safelaunch.saved import Saved
 
 from . import callsite
@@ -224,6 +225,9 @@ class LoaderSlot(Slot):
             return f"the script reads from `{self.name}` ahead of its commits"
         return self._tracker.passes.caveat(self.name)
 
+    def tie(self) -> int:
+        return self._tracker.passes.tie()
+
     def capture(self) -> Any:
         return self._tracker.passes.capture(self._tracker.position), self._tracker.peeks
 
@@ -242,6 +246,9 @@ class LoaderSlot(Slot):
 
 class BareLoaderSlot(StatefulSlot):
     """A `StatefulDataLoader` that is protected as it is. Each rank's state describes its own share of the data."""
+
+    def tie(self) -> int:
+        return IRREPLACEABLE
 
     def restore(self, saved: Saved) -> None:
         refuse_resize(self.name, saved.resized)

@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from safelaunch.errors import MisfitError
+from safelaunch.messages import FREE, IRREPLACEABLE, SAME_SIZE
 from safelaunch.seeds import derive_seed
 
 from . import redeal
@@ -126,6 +127,9 @@ class Passes:
             return f"`{name}` has in_order=False, so the batches that it had handed out are not known"
         return None
 
+    def tie(self) -> int:
+        return SAME_SIZE
+
     def capture(self, at: Pass) -> Any:
         return at.epoch, at.taken, at.over, at.sampler_epoch, self._had_workers, None
 
@@ -207,6 +211,9 @@ class IndexedPasses(Passes):
             return f"the workers of `{name}` draw random numbers, which only seed_batches=True can resume"
         return super().caveat(name)
 
+    def tie(self) -> int:
+        return FREE if redeal.can_deal(self.loader) else SAME_SIZE
+
     def capture(self, at: Pass) -> Any:
         return *super().capture(at)[:-1], redeal.progress(at.measured, at.taken, at.deal)
 
@@ -283,6 +290,9 @@ class StatefulPasses(Passes):
         if self._workers_drew:
             return f"the workers of `{name}` draw from the global generators, which its state does not hold"
         return super().caveat(name)
+
+    def tie(self) -> int:
+        return IRREPLACEABLE
 
     def capture_own(self, at: Pass) -> Any:
         if at.source is not None:

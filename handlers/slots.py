@@ -12,6 +12,7 @@ import torch
 
 from safelaunch import smallstate
 from safelaunch.errors import MisfitError
+from safelaunch.messages import FREE
 from safelaunch.saved import Saved
 from safelaunch.tensors import dtype_name
 
@@ -69,6 +70,10 @@ class Slot:
     def stale(self) -> str | None:
         """For a census: the name of anything that has been replaced and that `capture` may have missed."""
         return None
+
+    def tie(self) -> int:
+        """As in `Inventory`."""
+        return FREE
 
     def caveat(self) -> str | None:
         """Why a resume of this object would not be exact."""

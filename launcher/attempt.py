@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import signal
+import sys
 import time
 from collections.abc import Callable
 
 from safelaunch import messages as m
-from safelaunch import processes
-from safelaunch.text import say
 
 from .census import Census
+from .cluster.peers import Peer
+from .cluster.protocol import Finish
 from .crew import Crew
 from .diagnosis import Diagnosis, Inquest
+from .evidence import Evidence
 from .failures import Failure
-from .job import Job
+from .orders import Signal, Start
 from .periodic import Periodic
 from .saver import Outcome
+from .term import Term
 from .watchdog import Hang, Watchdog
 
 # How long a `torch.save` of the script's, and a failed rank's exit handlers, get once the rescue is over.
@@ -27,63 +30,43 @@ _SURFACE_SECONDS = 1.0
 
 
 class Attempt:
-    def __init__(self, job: Job, number: int, ranks: list[int], seed: int, on_resumed: Callable[[], None]) -> None:
-        self.number = number
-        self.start = job.saver.latest
-        self._job, self._seed, self._on_resumed = job, seed, on_resumed
-        self._extending, job.extending = job.extending, False
+    def __init__(
+        self, term: Term, start: Start, on_resumed: Callable[[], None], evidence: Evidence | None = None
+    ) -> None:
+        self.number, self.start = start.attempt, start
+        self._term, self._job, self._on_resumed = term, term.job, on_resumed
         self._files_owed = True
         self._census: Census | None = None
         self._tried_final: tuple[int, int] | None = None
-        self.crew = Crew(job.loop, ranks, self._welcome, self._on_message)
-        self.periodic = Periodic(job, self.crew, number, self._pause_and_save)
-        self.watchdog = Watchdog(job, self.crew, number)
-        self._inquest = Inquest(self.crew, self.watchdog, self.start.manifest.step if self.start is not None else None)
+        self._no_newcomers_until = 0.0
+        self._settled = self._closed = False
+        self.crew = Crew(term.group, start, self._on_message, evidence)
+        self.periodic = Periodic(term, self.crew, self.number, self._pause_and_save)
+        self.watchdog = Watchdog(term, self.crew, self.number)
+        self._inquest = Inquest(self.crew, self.watchdog, start.step, term.say)
         self.hang: Hang | None = None
-        self._step = self.start.manifest.step if self.start is not None else 0
-        job.metrics.step = self.step
-        job.spawner.on_message = self.crew.on_process
-
-    def _welcome(self, rank: int) -> m.Welcome:
-        run = self._job.run
-        lineage = self.start.lineage if self.start is not None else ()
-        resume = tuple(name and str(run.checkpoints / name) for name in lineage)
-        options = self._job.options
-        return m.Welcome(
-            world_size=len(self.crew.members),
-            seed=self._seed,
-            error_file=str(run.error_file(self.number, rank)),
-            resume=resume,
-            unprotectable=run.unprotectable,
-            extending=self._extending,
-            lightning=options.lightning,
-            every=tuple(filter(None, (options.snapshot_every.steps, options.checkpoint_every.steps))),
-            signals=tuple(map(int, options.signals)),
-        )
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.Remark):
             self._job.warn(message.text)
-        elif isinstance(message, m.Cold):
-            self._job.spawner.go_cold(message.reason)
-        elif isinstance(message, m.Protected):
-            call = self.start.manifest.call if self.start is not None else 0
-            if all(member.protected is not None and member.protected.call >= call for member in self.crew):
-                on_resumed, self._on_resumed = self._on_resumed, lambda: None
-                on_resumed()
+        elif isinstance(message, m.Protected) and all(
+            member.protected is not None and member.protected.call >= self.start.call for member in self.crew
+        ):
+            on_resumed, self._on_resumed = self._on_resumed, lambda: None
+            on_resumed()
 
     def watch(self) -> None:
-        """Returns when all workers have succeeded, when one has failed, or when we are told to stop."""
+        """Returns when all workers have succeeded, when one has failed, or when the nodes are to change."""
         crew, loop = self.crew, self._job.loop
 
         def over() -> bool:
-            return bool(crew.failed or loop.signals or not any(member.running for member in crew))
+            return bool(crew.failed or self.leavers() or self.finished or self._must_regroup())
 
-        def finished() -> bool:
+        def finishing() -> bool:
             return any(member.finished for member in crew)
 
         while not over() and self.hang is None:
-            if finished():
+            if finishing():
                 self._save_finished()
                 continue
             seconds = self.periodic.advance()
@@ -91,22 +74,47 @@ class Attempt:
             if self.hang is None:
                 self._note_training()
                 seconds = min(seconds, self.watchdog.seconds_to_next_look())
-                loop.until(lambda: over() or finished() or self.periodic.has_news(), seconds)
+                loop.until(lambda: over() or finishing() or self.periodic.has_news(), seconds)
 
     @property
     def failed(self) -> bool:
         return self.crew.failed or self.hang is not None
 
-    def step(self) -> int:
-        """For the metrics' thread, so it reads no journal: that may be closed meanwhile."""
-        return self._step
+    @property
+    def finished(self) -> bool:
+        return not any(member.running for member in self.crew)
+
+    def leavers(self) -> dict[Peer, signal.Signals]:
+        """The nodes that have had a signal. Another node whose workers have all succeeded can just go."""
+        found = {self._term.group.me: self._job.loop.signals[0]} if self._job.loop.signals else {}
+        for member in self.crew:
+            if member.peer.leaving is not None and member.exit_code != 0:
+                found[member.peer] = signal.Signals(member.peer.leaving)
+        return found
+
+    def _must_regroup(self) -> bool:
+        crew, group = self.crew, self._term.group
+        if group.deposed:
+            return True
+        if not group.newcomers() or time.monotonic() < self._no_newcomers_until:
+            return False
+        if any(member.ended or member.finished or not member.running for member in crew):
+            return False
+        # Only a first commit shows whether the state would load on another number of ranks.
+        protects = group.ledger.protected or crew.protected
+        return not protects or (crew.evidence.knows(crew.members) and crew.evidence.tie() == m.FREE)
+
+    def carry_on(self, seconds: float) -> None:
+        """After a save for newcomers that are not taken in."""
+        self._no_newcomers_until, self._settled = time.monotonic() + seconds, False
+        self.crew.reopen()
 
     def _note_training(self) -> None:
-        steps = [found.step for member in self.crew if (found := member.journal.progress())]
         pulses = [member.pulse for member in self.crew if member.pulse is not None]
-        self._step = max(steps or [pulse.steps for pulse in pulses], default=self._step)
         if not self._job.bootstrap or any(pulse.steps or pulse.collectives for pulse in pulses):
-            self._job.metrics.begin_training()
+            self._term.begin_training()
+        if self.crew.evidence.tie() != m.FREE and self._term.group.ledger.world_size is None:
+            self._term.amend(world_size=self.start.world_size)
 
     def _pause_and_save(self) -> None:
         """A periodic checkpoint when there is no memory for a copy."""
@@ -119,19 +127,22 @@ class Attempt:
         """A rank whose loop is over holds on to its state until the last step is saved, or cannot be."""
         crew = self.crew
         position = max((member.finished.call, member.finished.serial) for member in crew if member.finished)
-        furthest = max((found.call, found.began) for member in crew if (found := member.journal.progress()))
-        done = [found for member in crew if member.finished and (found := member.journal.progress())]
+        crew.refresh()
+        if crew.failed:
+            return
+        furthest = max((found.call, found.began) for found in crew.progress())
+        done = [member.progress for member in crew if member.finished and member.progress]
         if any(found.began > found.serial for found in done):
             self._job.warn("the script updated its state after its last commit(), so that state is not saved")
-        elif position == furthest and position != self._tried_final and not self._job.saver.has(*position):
+        elif position == furthest and position != self._tried_final and not self._term.saver.has(*position):
             self._tried_final = position
-            outcome = self.save("finished", Census(crew, False, self._job.saver.timeout))
+            outcome = self.save("finished", Census(crew, False, self._term.saver.timeout))
             if crew.failed:
                 return
             if outcome.summary is not None:
-                say(outcome.summary)
+                self._term.say(outcome.summary)
             if outcome.problem is not None:
-                say(f"warning: the run's last state is not saved: {outcome.problem}")
+                self._term.say(f"warning: the run's last state is not saved: {outcome.problem}")
             crew.reopen()
         for member in crew:
             if member.finished is not None and (member.finished.call, member.finished.serial) <= position:
@@ -139,20 +150,24 @@ class Attempt:
                 crew.send(member, m.Proceed())
 
     def save(self, reason: str, census: Census | None = None) -> Outcome:
-        saver = self._job.saver
+        saver = self._term.saver
         census = census or self._census or Census(self.crew, False, saver.timeout)
         outcome = saver.save(self.crew, census, self.periodic, self.number, reason)
         self.watchdog.excuse()
+        self._settled = not outcome.steps_lost and reason != "periodic"
         if outcome.summary is not None:
-            self._job.note_checkpoint(self.number, reason)
+            self._term.note_checkpoint(self.number, reason)
         elif outcome.problem is not None:
             self._job.run.event("not_saved", self.number, outcome.problem, steps_lost=outcome.steps_lost)
         return outcome
 
     def diagnose(self) -> Diagnosis:
         """Tell the workers, find the root cause and show it, and ask where the other ranks are."""
+        if self.hang is not None:
+            self.crew.refresh()  # the ranks of a node that has fallen silent look as if they hung
+            self.hang = None if any(peer.lost for peer in self.crew.roster) and self.crew.failed else self.hang
         before = self.watchdog.ranks()
-        self._census = Census(self.crew, True, self._job.saver.timeout, stuck=self.hang is not None)
+        self._census = Census(self.crew, True, self._term.saver.timeout, stuck=self.hang is not None)
         return (
             self._inquest.of_hang(self.hang)
             if self.hang is not None
@@ -186,23 +201,25 @@ class Attempt:
             return False
         for member in crew:
             member.fault, member.failed_at, member.interrupted = None, None, False
-        self._census, self._files_owed = None, True
+        self._census, self._files_owed, self._settled = None, True, False
         self.watchdog.shown.add(root.message)
         crew.reopen()
         return True
 
     def _export_seconds(self) -> float:
-        latest = self._job.saver.latest
-        return min(self._job.saver.timeout, latest.manifest.nbytes / _SLOW_EXPORT_BYTES_PER_SECOND) if latest else 0.0
+        latest = self._term.saver.latest
+        return min(self._term.saver.timeout, latest.manifest.nbytes / _SLOW_EXPORT_BYTES_PER_SECOND) if latest else 0.0
 
     def _checkpoint_for_files(self) -> str | None:
-        latest = self._job.saver.latest
-        call = max((found.call for member in self.crew if (found := member.journal.progress())), default=None)
+        latest = self._term.saver.latest
+        call = max((found.call for found in self.crew.progress()), default=None)
         return str(latest.path) if self._files_owed and latest is not None and latest.manifest.call == call else None
 
     def stop(self, forward: signal.Signals | None) -> None:
         """End the workers. A script gets the signal `forward` first, and time to handle it, as under torchrun."""
         crew, loop = self.crew, self._job.loop
+        if self._abandoning():
+            return
         census = self._census
         # A protected job has been saved. A handler of its own could only train on, or hang in a collective.
         quiet = not loop.signals or census is not None or forward is None
@@ -210,16 +227,30 @@ class Attempt:
         if quiet:
             heard = [member for member in crew if member.fault or census is None or census.answer(member)]
             seconds = FAREWELL_SECONDS + self._export_seconds()
-            loop.until(
-                lambda: loop.hurried or all(m.idle or m.interrupted or m.channel is None for m in heard), seconds
-            )
+            loop.until(lambda: loop.hurried or all(m.idle or m.interrupted or not m.connected for m in heard), seconds)
         if forward is not None:
-            for member in crew:
-                if member.running and member.pid is not None:
-                    processes.signal_group(member.pid, forward)
-                    processes.signal_group(member.pid, signal.SIGCONT)
+            self._term.group.tell_roster(Signal(forward))
             loop.until(lambda: loop.hurried or not any(m.running for m in crew), self._job.shutdown_timeout)
-        self._job.spawner.kill_workers()
+        self.close()
+
+    def close(self) -> None:
+        """A leader that must go before it has saved leaves the other nodes' workers to its heir."""
+        if self._closed:
+            return
+        self._closed, term = True, self._term
+        self.periodic.close()
+        if self._abandoning():
+            term.station.obey(Finish())
+            return
+        here = tuple(peer.node.id for peer in self.crew.roster if peer.lost is None and peer.leaving is None)
+        term.amend(running=False, settled=self._settled, members=here, longest_pause=term.longest_pause)
+        self.crew.finish()
+        if not any(peer.silent for peer in self.crew.roster):  # or we may be the ones who are cut off
+            term.prune()
+
+    def _abandoning(self) -> bool:
+        unplanned = self._job.loop.hurried or sys.exc_info()[1] is not None
+        return unplanned and not self._settled and not self._job.alone
 
     @property
     def seconds(self) -> float:

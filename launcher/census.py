@@ -26,7 +26,7 @@ class Census:
 
     def answer(self, member: Member) -> m.Status | None:
         status = member.status
-        return status if member.channel is not None and status is not None and status.census == self._number else None
+        return status if member.connected and status is not None and status.census == self._number else None
 
     def await_answers(self) -> None:
         def silent(member: Member) -> bool:
@@ -39,37 +39,47 @@ class Census:
 
     def settle(self) -> dict[int, Standing]:
         self.await_answers()
-        progress = [found for member in self._crew if (found := member.journal.progress()) is not None]
-        call, target = max(((found.call, found.began) for found in progress), default=(0, 0))
-        for member in self._crew:
-            self._crew.send(member, m.Allow(target))
+        self._crew.refresh(records=True)  # now, in case a node does not live to the end of the census
+        call, target = max(((found.call, found.began) for found in self._crew.progress()), default=(0, 0))
+        self._crew.tell_all(m.Allow(target))
+        # These ranks have waited for the lost node ever since it fell silent.
+        abandoned = any(peer.silent for peer in self._crew.roster)
 
         def at_rest(member: Member) -> bool:
             if (status := self.answer(member)) is None or member.fault is not None or member.finished is not None:
                 return True
             if status.call != call:  # without a failure, a rank that has yet to call `protect` is only late
                 return self._failure or status.call != -1
-            return status.serial >= target and not status.updating
+            return (status.serial >= target and not status.updating) or (abandoned and status.waiting_in is not None)
 
         if not all(at_rest(member) for member in self._crew):
-            seconds = max((r.seconds for member in self._crew for r in member.journal.records()[-2:]), default=0.0)
+            seconds = max((seconds for member in self._crew for seconds in member.seconds[-2:]), default=0.0)
             self._wait(at_rest, 0 if self._stuck else GRACE_SECONDS + 2 * seconds)
             # No rank may move on from here, or a step that is being written would change under its writer.
             self._number, self._asked = self._crew.notify(failure=False), False
             self.await_answers()
+        if any(self._has_moved(member) for member in self._crew):
+            self._crew.refresh(records=True)
         return {member.rank: self._standing(member, call) for member in self._crew}
+
+    @staticmethod
+    def _has_moved(member: Member) -> bool:
+        last = (member.records[-1].call, member.records[-1].serial) if member.records else None
+        return (
+            member.progress is not None and not member.lost and (member.progress.call, member.progress.serial) != last
+        )
 
     def _wait(self, done: Callable[[Member], bool], seconds: float) -> None:
         loop = self._crew.loop
         loop.until(
-            lambda: loop.hurried or all(member.channel is None or done(member) for member in self._crew),
+            lambda: loop.hurried or all(not member.connected or done(member) for member in self._crew),
             min(seconds, self._most_seconds),
         )
 
     def _standing(self, member: Member, call: int) -> Standing:
         records = self._crew.records(member, call)
         if (status := self.answer(member)) is None:
-            return Standing(records, range(0), "did not answer" if member.channel is not None else "was gone")
+            return Standing(records, range(0), "did not answer" if member.connected else "was gone", member.lost)
         if status.dirty is not None or status.call != call:
             return Standing(records, range(0), status.dirty or "was in an earlier call of protect()")
         return Standing(records, range(status.since, status.serial + 1))

@@ -59,4 +59,5 @@ def _launch(argv: Sequence[str]) -> int:
         return agent.status
     finally:
         job.spawner.close()
-        job.run.flush(0 if job.loop.hurried else _RECORDS_SECONDS)
+        if job.has_run:
+            job.run.flush(0 if job.loop.hurried else _RECORDS_SECONDS)

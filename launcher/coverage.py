@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import pickle
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from safelaunch.journal import Record
+from safelaunch.messages import IRREPLACEABLE
 from safelaunch.text import name_ranks
 
 from .evidence import Copies, Evidence
@@ -18,6 +20,7 @@ class Standing:
     records: tuple[Record, ...]  # of the current call of `protect`, oldest first
     clean: range  # the serials of the commits whose large state it holds and can write
     why_not: str = ""
+    lost: bool = False  # with its node, so its last records were never read
 
 
 @dataclass(frozen=True)
@@ -55,22 +58,36 @@ def choose(census: Mapping[int, Standing], evidence: Evidence, after: int = 0) -
 
 def plan_commit(census: Mapping[int, Standing], evidence: Evidence, serial: int, step: int) -> Plan | Uncovered:
     records = {rank: [r for r in standing.records if r.serial <= serial] for rank, standing in census.items()}
-    if unknown := [rank for rank, found in records.items() if not found]:
-        return Uncovered(f"what state {name_ranks(unknown)} held at step {step} is not known")
     writers = frozenset(rank for rank, standing in census.items() if serial in standing.clean)
-    copies = evidence.group(records)
+    recent = {r.serial: r.call for rank in writers for r in records[rank]}
+    # Of a rank that went with its node we have the inventory, and at best the record of some snapshot.
+    gone = [r for r, s in census.items() if s.lost and not (records[r] and records[r][-1].serial in recent)]
+    unsampled = {rank: known for rank in gone if (known := evidence.latest(rank, recent[serial], serial))}
+    if unknown := [rank for rank, found in records.items() if (rank in gone or not found) and rank not in unsampled]:
+        return Uncovered(f"what state {name_ranks(unknown)} held at step {step} is not known")
+    if tied := [rank for rank, inventory in unsampled.items() if inventory.tie == IRREPLACEABLE]:
+        return Uncovered(f"the place of {name_ranks(tied)} in the data at step {step} went with the node")
+    copies = evidence.group({rank: found for rank, found in records.items() if rank not in gone}, unsampled)
     for found in copies:
         if found.piece.nbytes and writers.isdisjoint(found.ranks):
             return Uncovered(f"no clean rank holds {found.piece.key} of step {step}: {_explain(census, found.ranks)}")
 
-    last = {rank: found[-1] for rank, found in records.items()}
-    donor = min(rank for rank, record in last.items() if record.serial == serial)
+    donor = min(rank for rank, found in records.items() if found and found[-1].serial == serial)
+    stand_in = records[donor][-1]._replace(serial=0, own=pickle.dumps({}, 5))
+    last = {rank: found[-1] if found else stand_in for rank, found in records.items()}
     donors = {rank: donor for rank, record in last.items() if record.serial != serial}
     caveats = dict.fromkeys(line for record in last.values() for line in record.caveats.decode().splitlines())
-    if donors:
+    if late := donors.keys() - gone:
         text = (
-            f"{name_ranks(donors)} had not committed step {step}, so the random state there is that of an earlier "
+            f"{name_ranks(late)} had not committed step {step}, so the random state there is that of an earlier "
             f"step, and the other small state is rank {donor}'s"
+        )
+        caveats[text] = None
+    if gone:
+        compared = min(inventory.serial for inventory in unsampled.values())
+        text = (
+            f"the state of {name_ranks(gone)} went with the node, so the random state there is not that of step "
+            f"{step}, and the rest is from ranks that had the same tensors at commit {compared}"
         )
         caveats[text] = None
     return Plan(last[donor].call, serial, step, tuple(copies), writers, last, donors, tuple(caveats))

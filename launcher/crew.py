@@ -1,38 +1,36 @@
-"""One attempt's workers, and all that they have told the agent."""
+"""One attempt's ranks on all nodes, and all that they have told the leader. Every time is on the leader's clock."""
 
 from __future__ import annotations
 
-import os
-import secrets
-import socket
-import struct
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from safelaunch import messages as m
-from safelaunch.channel import Channel
-from safelaunch.journal import Journal, Record
+from safelaunch.journal import Progress, Record
 
+from . import orders
+from .cluster.group import Group
+from .cluster.peers import Peer
+from .cluster.protocol import Finish
 from .evidence import Evidence
-from .loop import Loop
 
-_SEND_SECONDS = 5  # a stopped worker reads nothing
+_ANSWER_SECONDS = 60.0  # a node may be ending the last attempt's workers, or importing torch again
 
 
 @dataclass
 class Member:
     rank: int
-    journal: Journal = field(default_factory=Journal.create)
-    crash_file: int = field(default_factory=lambda: os.memfd_create("safelaunch-crash"))
-    stack_file: int = field(default_factory=lambda: os.memfd_create("safelaunch-stacks"))
-    pid: int | None = None
-    peer_pid: int = 0  # of the process that speaks for the rank: under --no-python, a descendant
+    peer: Peer
+    connected: bool = False
+    progress: Progress | None = None  # as of its last message, or the last `refresh`
+    seconds: tuple[float, ...] = ()  # that its last steps took
+    records: tuple[Record, ...] = ()
     pulse: m.Pulse | None = None
     heard_at: float = field(default_factory=time.monotonic)
     progress_at: float = field(default_factory=time.monotonic)
+    stopped: bool = False
     ended: bool = False
-    channel: Channel | None = None
     protected: m.Protected | None = None
     status: m.Status | None = None
     finished: m.Finished | None = None
@@ -42,42 +40,48 @@ class Member:
     unwound: bool = False
     handling: m.Fault | None = None
     exit_code: int | None = None
+    crash_stack: str = ""
+    out_of_memory: bool = False
     failed_at: float | None = None
     left_at: float | None = None  # when its socket closed, which comes before its exit is known
     idle: bool = False
     due: tuple[int, int] | None = None
     copied: m.Copied | None = None
+    copied_record: Record | None = None
+
+    @property
+    def lost(self) -> bool:
+        return self.peer.lost is not None
 
     @property
     def running(self) -> bool:
-        return self.exit_code is None
-
-    def crash_stack(self) -> str:
-        return os.pread(self.crash_file, 1 << 20, 0).decode(errors="replace")
+        return self.exit_code is None and not self.lost
 
 
 class Crew:
     def __init__(
-        self, loop: Loop, ranks: list[int], welcome: Callable[[int], m.Welcome], on_other: Callable[[m.Message], None]
+        self,
+        group: Group,
+        start: orders.Start,
+        on_other: Callable[[m.Message], None],
+        evidence: Evidence | None = None,
     ) -> None:
-        self.loop = loop
-        self.members = {rank: Member(rank) for rank in ranks}
-        self.evidence = Evidence()
+        self.loop, self.group, self.roster = group.loop, group, list(group.roster)
+        ranks = start.ranks()
+        self.members = {rank: Member(rank, peer) for peer in self.roster for rank in ranks[peer.node.id]}
+        self.evidence = evidence or Evidence()
         self.writes: dict[str, m.Written | m.WriteFailed] = {}
+        self.room: dict[Peer, int] = {}
         self.news = False  # for snapshots
         self.refusal: str | None = None
         self.started_at = time.monotonic()
-        self._welcome, self._on_other = welcome, on_other
-        self._standing: m.Notice | m.Release | None = None  # for a worker that connects late
-        self._censuses = 0
-        self._channels: set[Channel] = set()
-        # An abstract socket leaves no file behind. Any local user can reach it, so each peer's user is checked.
-        self.address = f"safelaunch-{secrets.token_hex(12)}"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.address}")
-        self._listener.listen(max(128, len(ranks)))
-        loop.watch(self._listener, self._accept)
-        loop.on_stop = self._announce_stop
+        self._attempt, self._on_other = start.attempt, on_other
+        # Workers may still answer what an earlier leader asked, so each leader numbers from a base of its own.
+        self._censuses = self._files = 1_000_000 * self.roster.index(group.me)
+        heirs = {node.id for node in group.ledger.heirs}
+        self._heirs = [peer for peer in self.roster if peer.node.id in heirs and peer is not group.me]
+        self._over = False
+        group.on_message, group.on_lost = self._hear, self._lose
 
     def __iter__(self) -> Iterator[Member]:
         return iter(self.members.values())
@@ -88,115 +92,127 @@ class Crew:
 
     @property
     def protected(self) -> bool:
-        return any(member.journal.progress() is not None for member in self)
+        return any(member.progress is not None for member in self)
+
+    def progress(self) -> list[Progress]:
+        """Of the ranks that protect something, and are not lost."""
+        return [member.progress for member in self if member.progress is not None and not member.lost]
 
     def records(self, member: Member, call: int) -> tuple[Record, ...]:
-        """A journal can be ahead of the socket, so a record counts once its inventory has come."""
-        found = member.journal.records()
-        self._read_all(member)
+        """As of the last `refresh` with records. One counts once its inventory has come."""
+        found, copied = member.records, member.copied_record
+        if member.lost and copied is not None and (not found or copied[:2] > found[-1][:2]):
+            found = (copied,)
         return tuple(r for r in found if r.call == call and self.evidence.describes(member.rank, r))
 
-    def _read_all(self, member: Member) -> None:
-        while member.channel is not None and _readable(member.channel.socket):
-            self._receive(member.channel, member)
+    def inherit(self) -> None:
+        """Learn how an attempt stands that another leader began. What failed before that leader did comes first."""
+        self._ask_all(orders.Recall())
+        for peer in self.roster:
+            if peer.lost is not None:
+                self._lose(peer)
 
-    def send(self, member: Member, message: m.Message, descriptors: Sequence[int] = ()) -> None:
-        if member.channel is not None and not member.channel.send(message, descriptors):
-            # Half a message may have gone out. Closing would make the worker think us dead, so we only fall silent.
-            member.channel = None
+    def refresh(self, records: bool = False) -> None:
+        """Read every journal. When this returns, each node has answered or is lost."""
+        for peer, reading in self._ask_all(orders.Read(records)).items():
+            self.room[peer] = reading.room
+            for page in reading.pages:
+                member = self.members[page.rank]
+                member.progress, member.seconds = page.progress, page.seconds
+                if records:
+                    member.records = tuple(map(Record.unpack, page.records))
+
+    def _ask_all(self, request: m.Message) -> dict[Peer, orders.Reading]:
+        calls = {peer: peer.call(request) for peer in sorted(self.roster, key=lambda peer: peer is self.group.me)}
+        self.loop.until(lambda: self.loop.hurried or all(call.done() for call in calls.values()), _ANSWER_SECONDS)
+        for peer, call in calls.items():
+            if not call.done() and not self.loop.hurried:
+                peer.drop(f"it did not answer for {_ANSWER_SECONDS:.0f} s", silent=True)
+        results = {peer: call.result() for peer, call in calls.items() if call.done()}
+        return {peer: result for peer, result in results.items() if isinstance(result, orders.Reading)}
+
+    def dump(self, member: Member, loaders: bool, wake: bool) -> str:
+        call = member.peer.call(orders.Dump(member.rank, loaders, wake))
+        self.loop.until(lambda: call.done() or self.loop.hurried, _ANSWER_SECONDS)
+        return result.text if call.done() and isinstance(result := call.result(), orders.Stacks) else ""
+
+    def send(self, member: Member, message: m.Message) -> None:
+        member.peer.send(orders.Tell(member.rank, message))
+
+    def tell_all(self, message: m.Message) -> None:
+        self.group.tell_roster(orders.Tell(None, message))
 
     def notify(self, failure: bool) -> int:
         """Close every gate and begin a census. Returns its number."""
         self._censuses += 1
-        self._tell_all(m.Notice(self._censuses, failure))
+        self.tell_all(m.Notice(self._censuses, failure))
         return self._censuses
 
-    def _announce_stop(self) -> None:
-        for member in self:
-            self.send(member, m.Stopping())
+    def next_file(self) -> int:
+        """Never the same twice, since a writer that had stalled may yet report."""
+        self._files += 1
+        return self._files - 1
 
     def reopen(self) -> None:
-        self._tell_all(m.Reopen())
+        self.tell_all(m.Reopen())
 
     def release(self, quiet: bool, checkpoint: str | None) -> None:
         """The lowest rank that can hear is asked to write any files that are owed from `checkpoint`."""
-        self._standing = m.Release(quiet)
         for member in self:
             self.send(member, m.Release(quiet, checkpoint))
-            checkpoint = checkpoint if member.channel is None or member.fault is not None else None
+            checkpoint = checkpoint if not member.connected or member.fault is not None else None
 
-    def _tell_all(self, message: m.Notice | m.Reopen) -> None:
-        self._standing = None if isinstance(message, m.Reopen) else message
+    def finish(self) -> None:
+        if not self._over:
+            self._over = True
+            self.group.on_message, self.group.on_lost = lambda peer, message: None, lambda peer: None
+            self.group.tell_roster(Finish())
+
+    def _lose(self, peer: Peer) -> None:
         for member in self:
-            self.send(member, message)
+            if member.peer is peer:
+                member.connected = member.interrupted = member.awaits_answer = False
+                member.pulse = member.finished = None
+                if member.exit_code is None and member.failed_at is None:
+                    member.fault = m.Fault("node_lost", f"its node is lost: {peer.lost}", "")
+                    member.failed_at = time.monotonic()
 
-    def on_process(self, message: m.Spawned | m.Exited) -> None:
-        if isinstance(message, m.Spawned):
-            self.members[message.rank].pid = message.pid
-            return
-        for member in self:
-            if member.pid == message.pid and member.running:
-                self._read_all(member)  # its last words come first
-                member.exit_code, member.channel, member.finished = message.code, None, None
-                member.interrupted = False
-                if not member.ended:
-                    member.progress_at = time.monotonic()
-                if message.code and member.failed_at is None:
-                    member.failed_at = member.left_at or time.monotonic()
-
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if user != os.geteuid():
-            connection.close()
-            return
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("2l", _SEND_SECONDS, 0))
-        channel = Channel(connection)
-        self._channels.add(channel)
-        self.loop.watch(connection, lambda: self._greet(channel, pid))
-
-    def _greet(self, channel: Channel, pid: int) -> None:
-        messages = channel.receive_ready()
-        if not messages and not channel.ended:
-            return
-        member = self.members.get(messages[0].rank) if messages and isinstance(messages[0], m.Hello) else None
-        if member is not None:
-            self._read_all(member)  # after an `exec`, the old connection is closed but unread
-        # A child of the worker may run the same code. Only one process speaks for a rank.
-        if member is None or member.channel is not None or not member.running:
-            self._drop(channel)
-            return
-        member.channel, member.left_at, member.peer_pid = channel, None, pid
-        member.heard_at, member.ended = time.monotonic(), False
-        self.loop.unwatch(channel.socket)
-        self.loop.watch(channel.socket, lambda: self._receive(channel, member))
-        channel.send(self._welcome(member.rank), [member.crash_file, member.stack_file, *member.journal.descriptors])
-        if self._standing is not None:
-            self.send(member, self._standing)
-
-    def _receive(self, channel: Channel, member: Member) -> None:
-        for message in channel.receive_ready():
-            self._note(member, message)
-        if channel.ended:
-            self._drop(channel)
-            member.channel, member.left_at, member.pulse = None, time.monotonic(), None
+    def _hear(self, peer: Peer, heard: m.Message) -> None:
+        if isinstance(heard, orders.Heard) and heard.attempt == self._attempt:
+            member = self.members[heard.rank]
+            if member.peer is peer:
+                member.progress = heard.progress
+                if heard.record:
+                    member.copied_record = Record.unpack(heard.record)
+                self._note(member, heard.message)
 
     def _note(self, member: Member, message: m.Message) -> None:
+        now = time.monotonic()
         match message:
             case m.Pulse():
-                before, member.pulse, member.heard_at = member.pulse, message, time.monotonic()
+                before, member.pulse, member.heard_at, member.stopped = member.pulse, message, now, False
                 counts = (before.moves, before.collectives) if before is not None else (0, 0)
                 if counts != (message.moves, message.collectives):
-                    member.progress_at = member.heard_at
+                    member.progress_at = now
+            case orders.Connected():
+                member.connected, member.left_at, member.heard_at, member.ended = True, None, now, False
+            case orders.Disconnected():
+                member.connected = False
+                if message.left:
+                    member.left_at, member.pulse = now, None
+            case orders.Stopped():
+                member.stopped = True
+            case orders.Gone():
+                self._note_exit(member, message)
             case m.Ended():
                 # It is progress too: the last collective of a rank that ends may never show in a pulse.
-                member.ended, member.progress_at = True, time.monotonic()
+                member.ended, member.progress_at = True, now
             case m.Failed():
                 if not member.interrupted:
-                    member.fault, member.failed_at = message.fault, time.monotonic()
+                    member.fault, member.failed_at = message.fault, now
                 member.interrupted = False
             case m.Interrupted():
-                member.fault, member.failed_at = message.fault, time.monotonic()
+                member.fault, member.failed_at = message.fault, now
                 member.interrupted, member.awaits_answer, member.unwound = True, True, False
             case m.Unwound():
                 member.unwound = True
@@ -208,7 +224,9 @@ class Crew:
                 member.status = message
             case m.Inventory():
                 self.evidence.add(member.rank, message)
-                self.news = True
+                self.news, described = True, orders.Described(member.rank, message)
+                for heir in self._heirs:
+                    heir.send(described)
             case m.Due():
                 member.due, self.news = (message.call, message.step), True
             case m.Copied():
@@ -225,27 +243,10 @@ class Crew:
             case _:
                 self._on_other(message)
 
-    def _drop(self, channel: Channel) -> None:
-        self.loop.unwatch(channel.socket)
-        self._channels.discard(channel)
-        channel.close()
-
-    def close(self) -> None:
-        for channel in list(self._channels):
-            self._drop(channel)
-        self.loop.unwatch(self._listener)
-        self._listener.close()
-        for member in self:
-            member.journal.close()
-            os.close(member.crash_file)
-            os.close(member.stack_file)
-
-
-def _readable(connection: socket.socket) -> bool:
-    try:
-        connection.recv(1, socket.MSG_PEEK | socket.MSG_DONTWAIT)
-    except BlockingIOError:
-        return False
-    except OSError:
-        pass
-    return True
+    def _note_exit(self, member: Member, gone: orders.Gone) -> None:
+        member.exit_code, member.crash_stack, member.out_of_memory = gone.code, gone.crash_stack, gone.out_of_memory
+        member.connected, member.finished, member.interrupted = False, None, False
+        if not member.ended:
+            member.progress_at = time.monotonic()
+        if gone.code and member.failed_at is None:
+            member.failed_at = member.left_at or time.monotonic()

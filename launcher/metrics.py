@@ -8,14 +8,30 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import dataclass
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
 from safelaunch.errors import UsageError
+from safelaunch.messages import Message
 
-CAUSES = ("exception", "signal", "exit", "hang")
-UNHEALTHY_SECONDS = 120.0  # since the agent's loop last turned
+from .loop import UNHEALTHY_SECONDS
+
+CAUSES = ("exception", "signal", "exit", "hang", "node_lost")
+
+
+@dataclass(frozen=True)
+class Gauges(Message):
+    """The leader's metrics, which every node serves."""
+
+    training: bool
+    restarts: dict[str, int]
+    steps_lost: int
+    recoveries: tuple[float, ...]
+    checkpoints: tuple[float, ...]
+    useful: float
+    elapsed: float
 
 
 class Metrics:
@@ -52,9 +68,22 @@ class Metrics:
     def observe(summary: list[float], seconds: float) -> None:
         summary[:] = summary[0] + 1, summary[1] + seconds
 
-    def goodput(self) -> float:
+    def gauges(self) -> Gauges:
         now, since = self._clock(), self._training_since
-        return (self._useful + (now - since if since is not None else 0.0)) / max(now - self._launched, 1e-9)
+        useful = self._useful + (now - since if since is not None else 0.0)
+        summaries = tuple(self.recoveries), tuple(self.checkpoints)
+        return Gauges(self.training, dict(self.restarts), self.steps_lost, *summaries, useful, now - self._launched)
+
+    def adopt(self, gauges: Gauges) -> None:
+        now = self._clock()
+        self.restarts, self.steps_lost = Counter(gauges.restarts), gauges.steps_lost
+        self.recoveries, self.checkpoints = list(gauges.recoveries), list(gauges.checkpoints)
+        self._useful, self._launched = gauges.useful, now - gauges.elapsed
+        self._training_since = now if gauges.training else None
+
+    def goodput(self) -> float:
+        gauges = self.gauges()
+        return gauges.useful / max(gauges.elapsed, 1e-9)
 
     def text(self) -> str:
         def summary(values: list[float]) -> dict[str, float]:

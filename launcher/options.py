@@ -25,10 +25,12 @@ from safelaunch.errors import UsageError
 from safelaunch.messages import Program
 
 from . import torch_adapter
+from .cluster.settings import NODE_SECONDS
 from .hangs import Timeout
 from .schedule import Interval
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_BACKENDS = ("static", "c10d", "etcd3")  # for several nodes
 _STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
@@ -48,6 +50,8 @@ class Options:
     lightning: bool
     signals: tuple[signal.Signals, ...]
     torchrun: argparse.Namespace
+    node_timeout: float = NODE_SECONDS
+    agent_port: int | None = None
 
 
 def duration(text: str) -> float:
@@ -76,6 +80,12 @@ def _interval_or_auto(text: str) -> Interval:
 def _hang_timeout(text: str) -> Timeout:
     word = text.strip().lower()
     return Timeout(auto=word == "auto") if word in ("auto", "off") else Timeout(duration(word))
+
+
+def _node_timeout(text: str) -> float:
+    if (seconds := duration(text)) < 2:
+        raise argparse.ArgumentTypeError(f"{text!r} is below 2 s, the shortest lease that etcd grants")
+    return seconds
 
 
 def _port(text: str) -> int:
@@ -172,6 +182,14 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
     )
     add("metrics-port", "Serve /metrics, /healthz and /readyz on this port.", type=_port, metavar="N")
+    add(
+        "node-timeout",
+        f"How long a node may be silent before the others go on without it. Default: {NODE_SECONDS:g}s.",
+        type=_node_timeout,
+        default=f"{NODE_SECONDS:g}",
+        metavar="DURATION",
+    )
+    add("agent-port", "Where this node's agent listens for the others. Default: a free port.", type=_port, metavar="N")
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
     add("no-lightning", "Do not protect a Lightning Trainer unless the script adds our callback.", action=check_env)
     group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
@@ -196,6 +214,8 @@ def parse(argv: Sequence[str]) -> Options:
         lightning=not arguments.no_lightning,
         signals=_signals(getattr(arguments, "signals_to_handle", _STOP_SIGNALS)),
         torchrun=arguments,
+        node_timeout=arguments.node_timeout,
+        agent_port=arguments.agent_port,
     )
 
 
@@ -253,11 +273,11 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
     arguments.max_restarts = options.max_restarts or 0
     arguments.log_dir = arguments.log_dir or default_log_dir
     no_endpoint = arguments.rdzv_backend == "static" and not arguments.rdzv_endpoint and arguments.master_port is None
-    if arguments.standalone or no_endpoint:
+    if arguments.standalone or (no_endpoint and str(arguments.nnodes).rpartition(":")[2].strip() == "1"):
         arguments.rdzv_backend, arguments.rdzv_endpoint, arguments.rdzv_id = "c10d", "localhost:0", str(uuid.uuid4())
     if arguments.master_port is None:
         arguments.master_port = 29500
-    if arguments.rdzv_backend not in (known := torch_adapter.rendezvous_backends()):
+    if arguments.rdzv_backend not in (known := sorted({*torch_adapter.rendezvous_backends(), *_BACKENDS})):
         raise UsageError(f"--rdzv-backend: {arguments.rdzv_backend!r} is not one of {', '.join(known)}")
     try:
         config = torch_adapter.launch_config(arguments)
@@ -265,6 +285,15 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
         raise UsageError(f"bad flag: {error}") from error
     if config.nproc_per_node < 1 or config.monitor_interval <= 0:
         raise UsageError("--nproc-per-node and --monitor-interval must be above 0")
-    if config.max_nodes > 1 or (config.rdzv_backend == "static" and arguments.node_rank != 0):
-        raise UsageError("this version of safelaunch runs on one node; --nnodes must be 1, and --node-rank 0")
+    if config.rdzv_backend == "static" and config.max_nodes == 1 and arguments.node_rank != 0:
+        raise UsageError("with --nnodes=1, --node-rank must be 0")
+    if not is_alone(config) and config.rdzv_backend not in _BACKENDS:
+        advice = ", and etcd3 is the one for etcd" if config.rdzv_backend.startswith("etcd") else ""
+        raise UsageError(f"on several nodes, --rdzv-backend must be one of {', '.join(_BACKENDS)}{advice}")
     return config
+
+
+def is_alone(config: LaunchConfig) -> bool:
+    """Whether no other node could come. With etcd even a job of one node can have spares."""
+    unknown_port = config.min_nodes == 1 and config.rdzv_endpoint.endswith(":0")
+    return config.rdzv_backend != "etcd3" and (config.max_nodes == 1 or unknown_port)

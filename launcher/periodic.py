@@ -8,22 +8,22 @@ from __future__ import annotations
 
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from safelaunch import messages as m
-from safelaunch.journal import Record
 from safelaunch.tensorfile import aligned
 from safelaunch.text import size
 
-from . import cgroup
+from .cluster.peers import Peer
 from .coverage import Plan, Standing, plan_commit, share_out
 from .crew import Crew
 from .evidence import Copies
-from .job import Job
 from .saver import Pending
 from .schedule import Interval, Schedule
-from .snapshot import Buffer, Part, Snapshot
+from .snapshot import Part, Snapshot
+from .term import Term
 
 MEMORY_SHARE = 0.8  # of what is free, so that training keeps some room to grow
 _NOTICE_SECONDS = 0.05  # how far ahead a step is named, so that every rank learns of it in time
@@ -37,15 +37,14 @@ class _Order:
     step: int
     side: int
     checkpoint: bool
-    record_at: dict[int, int]
 
 
 class Periodic:
-    def __init__(self, job: Job, crew: Crew, attempt: int, save_now: Callable[[], None]) -> None:
+    def __init__(self, term: Term, crew: Crew, attempt: int, save_now: Callable[[], None]) -> None:
         self.snapshots: list[Snapshot] = []  # whole ones, the newest last
-        self._job, self._crew, self._attempt, self._save_now = job, crew, attempt, save_now
+        job = term.job
+        self._term, self._job, self._crew, self._attempt, self._save_now = term, job, crew, attempt, save_now
         self._schedule = Schedule(job.options.snapshot_every, job.options.checkpoint_every, time.monotonic())
-        self._buffers: dict[tuple[int, int], Buffer] = {}
         self._sides: int | None = None  # how many sets of buffers fit in memory
         self._shares: tuple[int, dict[int, list[m.Piece]]] | None = None  # for a call of `protect`
         self._order: _Order | None = None
@@ -85,7 +84,7 @@ class Periodic:
     def close(self) -> None:
         if self._writing is not None:
             self._writing[1].abandoned.set()
-        self.snapshots, self._buffers, self._writing, self._queued = [], {}, None, None
+        self.snapshots, self._writing, self._queued = [], None, None
 
     def _answer(self, call: int, step: int) -> float:
         """Ranks are waiting at a step that an interval falls on."""
@@ -102,15 +101,13 @@ class Periodic:
                 self._job.warn("a periodic checkpoint was left out, since the ones before it were still being written")
         else:
             return 0.0
-        for member in self._crew:
-            self._crew.send(member, m.Skip(call, step))
+        self._crew.tell_all(m.Skip(call, step))
         return 0.0
 
     def _place_by_clock(self, checkpoint: bool) -> float:
-        progress = [found for member in self._crew if (found := member.journal.progress()) is not None]
-        call, step = max((found.call, found.step) for found in progress)
+        call = max((found.call for found in self._crew.progress()), default=0)
         self._not_before = time.monotonic() + 1.0
-        if not all(member.running and member.channel for member in self._crew) or not self._plan_shares(call):
+        if not all(member.running and member.connected for member in self._crew) or not self._plan_shares(call):
             return 0.0
         if self._sides == 0:
             if checkpoint:
@@ -118,7 +115,9 @@ class Periodic:
                 self._schedule.note_checkpoint(time.monotonic())
         elif checkpoint or time.monotonic() >= self._schedule.next_snapshot():
             # The longest, since a framework also commits between steps, which takes no time. A miss only costs a retry.
-            seconds = max(record.seconds for record in next(iter(self._crew)).journal.records())
+            self._crew.refresh()
+            step = max((found.step for found in self._crew.progress() if found.call == call), default=0)
+            seconds = max(next(iter(self._crew)).seconds, default=0.0)
             ahead = 1 + math.ceil(_NOTICE_SECONDS * 2**self._misses / max(seconds, 1e-4))
             if self._place(call, step + ahead, checkpoint):
                 self._not_before = 0.0
@@ -127,21 +126,25 @@ class Periodic:
     def _plan_shares(self, call: int) -> bool:
         """Who copies what. False until every rank has committed in this call."""
         if self._shares is None or self._shares[0] != call:
+            self._crew.refresh(records=True)
             records = {rank: self._crew.records(member, call) for rank, member in self._crew.members.items()}
-            if not all(records.values()):
+            if not all(records.values()) or self._crew.failed:
                 return False
             copies = [found for found in self._crew.evidence.group(records) if found.piece.nbytes]
             shares = {rank: [found.piece for found in share] for rank, share in share_out(copies, records).items()}
             self._shares = call, shares
-            sizes = [sum(piece.nbytes for piece in share) for share in shares.values()]
-            self._schedule.note_size(max(sizes, default=0))
-            self._fit_in_memory(sum(sizes))
+            sizes = {rank: sum(piece.nbytes for piece in share) for rank, share in shares.items()}
+            self._schedule.note_size(max(sizes.values(), default=0))
+            self._fit_in_memory(sizes)
         return True
 
-    def _fit_in_memory(self, nbytes: int) -> None:
-        room = MEMORY_SHARE * (cgroup.free_memory() + sum(buffer.nbytes for buffer in self._buffers.values()))
+    def _fit_in_memory(self, sizes: dict[int, int]) -> None:
+        by_node: Counter[Peer] = Counter()
+        for rank, nbytes in sizes.items():
+            by_node[self._crew.members[rank].peer] += nbytes
         wanted = 2 if self._schedule.snapshots else 1
-        self._sides = min(wanted, int(room // max(nbytes, 1)))
+        fitting = [(int(MEMORY_SHARE * self._crew.room[peer] // max(n, 1)), n) for peer, n in by_node.items()]
+        self._sides, nbytes = min([(wanted, 0), *fitting])
         if self._sides < wanted:
             self._schedule.snapshots = Interval()
             pause = "" if self._sides else ", and training pauses while each is written"
@@ -158,17 +161,11 @@ class Periodic:
             return False
         self.snapshots = [snapshot for snapshot in self.snapshots if snapshot.side != side]
         self._orders += 1
-        record_at = {}
         for rank, member in self._crew.members.items():
             pieces = self._shares[1].get(rank, [])
-            record_at[rank] = sum(aligned(piece.nbytes) for piece in pieces)
-            needed, buffer = record_at[rank] + member.journal.room(), self._buffers.get((side, rank))
-            if buffer is None or buffer.nbytes < needed:
-                buffer = self._buffers[side, rank] = Buffer(needed + member.journal.room())
-            keys = tuple(piece.key for piece in pieces)
-            order = m.Assign(self._orders, call, step, side, buffer.nbytes, record_at[rank], keys)
-            self._crew.send(member, order, [buffer.descriptor])
-        self._order = _Order(self._orders, call, step, side, checkpoint, record_at)
+            record_at, keys = sum(aligned(piece.nbytes) for piece in pieces), tuple(piece.key for piece in pieces)
+            self._crew.send(member, m.Assign(self._orders, call, step, side, 0, record_at, keys))
+        self._order = _Order(self._orders, call, step, side, checkpoint)
         return True
 
     def _collect(self) -> None:
@@ -192,11 +189,8 @@ class Periodic:
 
     def _assemble(self, order: _Order, replies: dict[int, m.Copied]) -> Snapshot | None:
         """The shares were planned from earlier commits, so coverage is checked again with this one's records."""
-        buffers = {rank: self._buffers[order.side, rank] for rank in replies}
-        records = {
-            rank: Record.unpack(buffers[rank].read(order.record_at[rank], reply.record))
-            for rank, reply in replies.items()
-        }
+        members = self._crew.members
+        records = {rank: record for rank in replies if (record := members[rank].copied_record) is not None}
         first = next(iter(records.values()))
         census = {
             rank: Standing((record,), range(record.serial, record.serial + 1)) for rank, record in records.items()
@@ -215,19 +209,18 @@ class Periodic:
             if (rank := next((r for r in copies.ranks if copies.piece.key in stored[r]), None)) is None:
                 return None
             parts.setdefault(rank, []).append((copies, stored[rank][copies.piece.key]))
-        return Snapshot(
-            plan, tuple(Part(rank, buffers[rank], tuple(found)) for rank, found in parts.items()), order.side
-        )
+        whole = (Part(rank, members[rank].peer, *zip(*found, strict=True)) for rank, found in parts.items())
+        return Snapshot(plan, tuple(whole), order.side)
 
     def _tend_writing(self, wait: bool = False) -> None:
-        saver = self._job.saver
+        saver = self._term.saver
         if self._writing is not None and (wait or self._writing[1].future.done()):
             (snapshot, pending), self._writing = self._writing, None
             if (problem := saver.conclude(self._crew.loop, pending)) is not None:
                 self._job.warn(f"the periodic checkpoint of step {snapshot.plan.step} is not saved: {problem}", problem)
                 self._job.run.event("not_saved", self._attempt, problem, step=snapshot.plan.step)
             else:
-                self._job.note_checkpoint(self._attempt, "periodic")
+                self._term.note_checkpoint(self._attempt, "periodic")
         if self._writing is None and (queued := self._queued) is not None:
             self._queued = None
             if not saver.has(queued.plan.call, queued.plan.serial):

@@ -5,14 +5,18 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 
+from .cluster.protocol import Budget
 from .failures import Failure
 
 DEFAULT_RESTARTS = 3
 IDENTICAL_FAILURES = 3
+BLAMED_IN_A_ROW = 3
+_REMEMBERED = 100
 # An attempt that saved this many new steps, or saved some after this long, refills the default budget.
 SUSTAINED_STEPS = 1000
 SUSTAINED_SECONDS = 600.0
 
+_UNPROTECTED = "the script protects no state, so it restarts only with --max-restarts"
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|\d+")
 
 
@@ -20,6 +24,18 @@ _VARYING = re.compile(r"0x[0-9a-fA-F]+|\d+")
 class Decision:
     restart: bool
     reason: str
+    evict: bool = False  # the root cause's node is to leave the job
+
+
+@dataclass(frozen=True)
+class Circumstances:
+    """Of the root cause's node."""
+
+    node: str = ""  # its id; empty if ranks on other nodes have failed by themselves too
+    host: str = ""
+    gone: bool = False
+    dispensable: bool = False
+    elastic: bool = False
 
 
 def signature(failure: Failure) -> tuple[str, str, int | None] | None:
@@ -33,11 +49,15 @@ def signature(failure: Failure) -> tuple[str, str, int | None] | None:
 
 
 class RestartPolicy:
-    def __init__(self, max_restarts: int | None) -> None:
-        self.restarts = 0
+    def __init__(self, max_restarts: int | None, so_far: Budget | None = None) -> None:
+        so_far = so_far or Budget()
+        self.restarts, self._spent = so_far.restarts, so_far.spent
+        self._seen, self._blamed = list(so_far.seen), list(so_far.blamed)
         self._explicit = max_restarts
-        self._spent = 0
-        self._seen: list[object] = []
+
+    def budget_now(self) -> Budget:
+        seen, blamed = self._seen[-_REMEMBERED:], self._blamed[-BLAMED_IN_A_ROW:]
+        return Budget(self.restarts, self._spent, tuple(seen), tuple(blamed))
 
     def budget(self, protected: bool) -> int:
         if self._explicit is not None:
@@ -48,10 +68,30 @@ class RestartPolicy:
         """How many restarts this launch can come to, as things stand."""
         return self.restarts - self._spent + self.budget(protected)
 
-    def decide(self, failure: Failure, protected: bool, steps_saved: int, seconds: float) -> Decision:
-        self._seen.append(signature(failure))
-        if self._seen[-1] is not None and self._seen.count(self._seen[-1]) >= IDENTICAL_FAILURES:
+    def regroup(self, reason: str, protected: bool, elastic: bool) -> Decision:
+        """A node has come or gone, which spends no budget. A lost node cannot be told from a preempted one."""
+        if not (protected or elastic or self._explicit):
+            return Decision(False, _UNPROTECTED)
+        self.restarts += 1
+        return Decision(True, reason)
+
+    def decide(
+        self, failure: Failure, protected: bool, steps_saved: int, seconds: float, where: Circumstances | None = None
+    ) -> Decision:
+        where = where or Circumstances()
+        if where.gone:
+            return self.regroup(f"going on without {where.host}", protected, where.elastic)
+        found = signature(failure)
+        self._seen.append(repr(found))
+        self._blamed.append(where.node)
+        identical = self._seen.count(self._seen[-1]) if found is not None else 1
+        if identical >= IDENTICAL_FAILURES:
             return Decision(False, f"this is the third time that step {failure.step} has failed in the same way")
+        # The try that would be the last is made without the node, to tell a bad machine from a bug.
+        times = IDENTICAL_FAILURES - 1 if identical > 1 else BLAMED_IN_A_ROW
+        if where.node and where.dispensable and self._blamed[-times:] == [where.node] * times:
+            self.restarts += 1
+            return Decision(True, f"{where.host} was the root cause {times} times in a row, and leaves the job", True)
         sustained = steps_saved >= SUSTAINED_STEPS or (steps_saved > 0 and seconds >= SUSTAINED_SECONDS)
         if self._explicit is None and sustained:
             self._spent = 0
@@ -61,5 +101,5 @@ class RestartPolicy:
             self.restarts += 1
             return Decision(True, f"restart {self._spent} of {budget}")
         if self._explicit is None and not protected:
-            return Decision(False, "the script protects no state, so it restarts only with --max-restarts")
+            return Decision(False, _UNPROTECTED)
         return Decision(False, f"all {budget} restarts are spent" if budget else "--max-restarts is 0")

@@ -1,55 +1,71 @@
-"""The rendezvous of a job on one node."""
+"""The workers' store, and the leader's decisions in the form that torch's agent asks for."""
 
 from __future__ import annotations
 
 import os
 import socket
-from datetime import timedelta
 
-from torch.distributed import DistNetworkError, HashStore, TCPStore
+from torch.distributed import HashStore, TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
-from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 from torch.distributed.launcher.api import LaunchConfig
 
 from safelaunch.errors import UsageError
 
+from .cluster import addresses, tcp_store
+from .cluster.keyvalue import StoreError
+from .cluster.settings import Endpoint, static_endpoint
+from .orders import Start
 
-class SingleNodeRendezvous(RendezvousHandler):
-    """There is nobody to wait for, so all it does is give each attempt a store of its own.
 
-    In a store that an earlier attempt has used, ranks would find the addresses of peers that are dead.
-    """
+class WorkerStore:
+    """Each attempt gets a new one. In a store that an earlier attempt has used, ranks would find dead peers."""
 
-    def __init__(self, config: LaunchConfig) -> None:
-        self._backend, self._run_id = config.rdzv_backend, config.run_id
+    def __init__(self, config: LaunchConfig, address: str | None, agents: tcp_store.TcpKeyValue | None = None) -> None:
+        """`address` is None on one node. Under `static` on several, the workers share the store of the `agents`."""
+        static = config.rdzv_backend == "static"
+        self.shared = static or os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+        self._alone, self._agents = address is None, agents if static else None
         self._store: TCPStore | None = None
-        if self._backend == "static":
-            try:
-                self._address, self._port = parse_rendezvous_endpoint(config.rdzv_endpoint, -1)
-            except ValueError as error:
-                raise UsageError(str(error)) from error
-            if self._port == -1:
-                raise UsageError(f"the endpoint {config.rdzv_endpoint} needs a port")
+        if static:
+            self._endpoint = static_endpoint(config.rdzv_endpoint)
         else:
-            self._address, self._port = config.local_addr or socket.getfqdn(), 0
+            self._endpoint = Endpoint(address or config.local_addr or socket.getfqdn(), 0)
+
+    def renew(self) -> Endpoint:
+        host, port = self._endpoint[:2]
+        self._store = None
+        try:
+            if self._agents is not None:
+                self._agents.start_afresh()
+                return self._endpoint
+            self._store = tcp_store.serve(
+                next(iter(addresses.own_addresses(host)), host) if self._alone else host, port
+            )
+        except (OSError, RuntimeError, StoreError) as error:
+            reason = str(error).splitlines()[0]
+            raise UsageError(f"cannot serve the workers' store at {self._endpoint}: {reason}") from error
+        port = self._store.port
+        if not self.shared:
+            self._store = None  # rank 0 serves it, on the port that this one found free
+        return Endpoint(host, port)
+
+
+class Placement(RendezvousHandler):
+    """By the time torch's agent asks, the leader has settled it all."""
+
+    def __init__(self, config: LaunchConfig, node: str) -> None:
+        self.start: Start | None = None
+        self._backend, self._run_id, self._node = config.rdzv_backend, config.run_id, node
 
     @property
     def use_agent_store(self) -> bool:
-        return self._backend == "static" or os.environ.get("TORCH_DISABLE_SHARE_RDZV_TCP_STORE") != "1"
+        return self.start is not None and self.start.shared_store
 
     def next_rendezvous(self) -> RendezvousInfo:
-        self._store = None
-        try:
-            self._store = TCPStore(
-                self._address, self._port, is_master=True, timeout=timedelta(seconds=30), wait_for_workers=False
-            )
-        except DistNetworkError as error:
-            reason = str(error).splitlines()[0]
-            raise UsageError(f"cannot serve the workers' store at {self._address}:{self._port}: {reason}") from error
-        port = self._store.port
-        if not self.use_agent_store:
-            self._store = None  # rank 0 serves it, on the port that this one found free
-        return RendezvousInfo(HashStore(), 0, 1, RendezvousStoreInfo(self._address, port))
+        assert self.start is not None
+        nodes = [node.id for node in self.start.roster]
+        where = RendezvousStoreInfo(self.start.store_address, self.start.store_port)
+        return RendezvousInfo(HashStore(), nodes.index(self._node), len(nodes), where)
 
     def get_backend(self) -> str:
         return self._backend
@@ -61,11 +77,10 @@ class SingleNodeRendezvous(RendezvousHandler):
         return False
 
     def set_closed(self) -> None:
-        """No other node could join anyway."""
+        """A node that leaves never closes the job for the others."""
 
     def num_nodes_waiting(self) -> int:
         return 0
 
     def shutdown(self) -> bool:
-        self._store = None
         return True

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass
 
+from safelaunch.messages import Message
 from safelaunch.text import count, name_ranks
 
 from .failures import Failure
@@ -35,6 +37,18 @@ class Report:
     decision: str = ""
     format_version: int = FORMAT_VERSION
 
+    @property
+    def failures(self) -> tuple[Failure, ...]:
+        return self.root_cause, *self.victims, *self.other_failures
+
+
+@dataclass(frozen=True)
+class Reported(Message):
+    """The leader tells every node."""
+
+    report: Report
+    lines: tuple[str, ...]
+
 
 def root_cause_text(failure: Failure, with_traceback: bool = True) -> str:
     step = "" if failure.step is None else f" in step {failure.step}"
@@ -50,6 +64,9 @@ def bystanders_text(report: Report) -> str | None:
     for failure in report.other_failures:
         first_line = failure.message.partition("\n")[0]
         same = failure.message == report.root_cause.message
+        if failure.kind == "node_lost":
+            groups.setdefault(f"went with {failure.host}", []).append(failure.rank)
+            continue
         groups.setdefault("failed in the same way" if same else f"also failed ({first_line})", []).append(failure.rank)
     for failure in report.victims:
         groups.setdefault(f"failed only because rank {report.root_cause.rank} did", []).append(failure.rank)
@@ -72,7 +89,7 @@ def outcome_lines(outcome: Outcome) -> list[str]:
     ]
 
 
-def report_text(report: Report, lines: list[str]) -> str:
+def report_text(report: Report, lines: Sequence[str]) -> str:
     parts = [root_cause_text(report.root_cause), bystanders_text(report), *lines, report.decision]
     parts += [f"\n{root_cause_text(failure)}" for failure in report.other_failures]
     return "\n".join(filter(None, parts)) + "\n"

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import messages as m
 from safelaunch.checkpoint import DATA_SUFFIX
-from safelaunch.text import say
+from safelaunch.errors import NotFiniteError
 
 from .coverage import Plan, share_out
 from .crew import Crew
@@ -23,6 +24,12 @@ class RescueError(Exception):
     """Why the step could not be saved."""
 
 
+def cause(error: Exception) -> str:
+    if isinstance(error, NotFiniteError):
+        return f"{error} is not finite"
+    return (error.strerror if isinstance(error, OSError) else None) or str(error)
+
+
 @dataclass
 class Share:
     rank: int
@@ -34,13 +41,13 @@ class Share:
 
 
 class Rescue:
-    def __init__(self, crew: Crew, plan: Plan, folder: Path, deadline: float) -> None:
+    def __init__(self, crew: Crew, plan: Plan, folder: Path, deadline: float, say: Callable[[str], None]) -> None:
+        self._say = say
         self._crew, self._plan, self._folder, self._deadline = crew, plan, folder, deadline
         self._able = set(plan.writers)
         self._running: list[Share] = []
         self._done: list[Share] = []
         self._slowest = 0.0
-        self._orders = 0
         self._last_problem = ""
         self._missing = {found for found in plan.copies if found.piece.nbytes}
 
@@ -67,8 +74,7 @@ class Rescue:
         stalled = {share.rank for share in self._running if share.stalled}
         waiting = [found for found in self._plan.copies if found in self._missing and found not in busy]
         for rank, copies in share_out(waiting, self._able - stalled).items():
-            share = Share(rank, f"__{rank}_{self._orders}{DATA_SUFFIX}", copies, time.monotonic())
-            self._orders += 1
+            share = Share(rank, f"__{rank}_{self._crew.next_file()}{DATA_SUFFIX}", copies, time.monotonic())
             self._running.append(share)
             keys = tuple(found.piece.key for found in copies)
             self._crew.send(self._crew.members[rank], m.Write(str(self._folder), share.file, self._plan.serial, keys))
@@ -76,7 +82,7 @@ class Rescue:
             raise RescueError(self._last_problem)
 
     def _has_ended(self, share: Share) -> bool:
-        return share.file in self._crew.writes or self._crew.members[share.rank].channel is None
+        return share.file in self._crew.writes or not self._crew.members[share.rank].connected
 
     def _stalls_at(self, share: Share) -> float:
         """Nothing tells a stall from a slow disk until another writer has finished, or has nothing to write."""
@@ -102,13 +108,13 @@ class Rescue:
                 self._able.discard(share.rank)
                 self._last_problem = f"rank {share.rank} could not write: {outcome.reason if outcome else 'it died'}"
                 if all(self._able.intersection(found.ranks) for found in share.copies):
-                    say(f"{self._last_problem}; another rank takes its share")
+                    self._say(f"{self._last_problem}; another rank takes its share")
         now = time.monotonic()
         for share in self._running:
             if self._missing and self._stalls_at(share) <= now < self._deadline:
                 share.stalled = True
                 if all(len(self._able.intersection(found.ranks)) > 1 for found in share.copies):
-                    say(f"rank {share.rank} has stalled in its write; another rank takes its share")
+                    self._say(f"rank {share.rank} has stalled in its write; another rank takes its share")
 
     def _accept(self, share: Share, written: m.Written) -> None:
         share.written, share.copies = written, [found for found in share.copies if found in self._missing]

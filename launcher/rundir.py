@@ -13,27 +13,33 @@ import socket
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from safelaunch import codec
 from safelaunch.checkpoint import list_folders
 from safelaunch.errors import UsageError
 from safelaunch.files import replace_text
 from safelaunch.text import say
 
+from .history import History
+from .report import Report, report_text
+
+_LOCK_SECONDS = 2.0
 DEFAULT_PARENT = "safelaunch-runs"
 EVENTS_VERSION = 1
 
 
 class RunDirectory:
-    def __init__(self, path: Path, unprotectable: str | None = None) -> None:
+    def __init__(self, path: Path, unprotectable: str | None = None, job: str | None = None) -> None:
+        """`job` names a job of several nodes, whose agents all hold the directory."""
         self.path = path
         self.unprotectable = unprotectable
         self.checkpoints = path / "checkpoints"
         self.logs = path / "logs"
         self._events = path / "events" / f"{socket.gethostname()}.jsonl"
         self._events.parent.mkdir(parents=True, exist_ok=True)
-        self._lock = self._take_lock()
+        self._lock = self._take_lock(job)
         for directory in (path, self.checkpoints):
             if directory.exists():
                 tempfile.TemporaryFile(dir=directory).close()
@@ -41,10 +47,10 @@ class RunDirectory:
         threading.Thread(target=self._work_off, name="safelaunch-records", daemon=True).start()
 
     @classmethod
-    def open(cls, named: str | None) -> RunDirectory:
+    def open(cls, named: str | None, job: str | None = None) -> RunDirectory:
         if named is not None:
             try:
-                return cls(Path(named).absolute())
+                return cls(Path(named).absolute(), job=job)
             except OSError as error:
                 raise UsageError(f"the run directory {named} cannot be written: {error.strerror}") from error
         prefix = time.strftime("%Y%m%d-%H%M%S-")
@@ -52,7 +58,7 @@ class RunDirectory:
             os.makedirs(DEFAULT_PARENT, exist_ok=True)
             path = Path(DEFAULT_PARENT, prefix + os.urandom(3).hex()).absolute()
             path.mkdir()
-            return cls(path)
+            return cls(path, job=job)
         except OSError as error:
             problem = f"./{DEFAULT_PARENT} cannot be written ({error.strerror})"
         try:
@@ -60,24 +66,42 @@ class RunDirectory:
         except OSError as error:
             raise UsageError(f"{problem}, and neither can a temporary folder; name one with --run-dir") from error
         say(f"warning: {problem}; reports go to {fallback}")
-        return cls(fallback, f"the script protects its state, but {problem}; name a folder with --run-dir")
+        return cls(fallback, f"the script protects its state, but {problem}; name a folder with --run-dir", job)
 
-    def _take_lock(self) -> int:
-        """The kernel drops the lock when the agent ends, however it ends."""
+    def _take_lock(self, job: str | None) -> int:
+        """The kernel drops the lock when the agent ends, however it ends. The first to come writes who holds it."""
         descriptor = os.open(self.path / ".safelaunch-lock", os.O_RDWR | os.O_CREAT, 0o666)
+        name = (job or f"process {os.getpid()} on {socket.gethostname()}").encode()[:200].ljust(200)
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            holder = os.read(descriptor, 200).decode(errors="replace").strip() or "unknown"
-            os.close(descriptor)
-            raise UsageError(f"the run directory {self.path} is in use by another job ({holder})") from None
+            if held := _try_lock(descriptor, fcntl.LOCK_EX):
+                with contextlib.suppress(OSError):
+                    os.pwrite(descriptor, name, 0)
+            if job is not None:
+                held = _try_lock(descriptor, fcntl.LOCK_SH, _LOCK_SECONDS) and os.pread(descriptor, 200, 0) == name
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
             say(f"warning: {self.path} does not support locks; make sure that no other job uses it")
-        with contextlib.suppress(OSError):
-            os.pwrite(descriptor, f"process {os.getpid()} on {socket.gethostname()}".ljust(200).encode(), 0)
+            return descriptor
+        if not held:
+            holder = os.pread(descriptor, 200, 0).decode(errors="replace").strip() or "unknown"
+            os.close(descriptor)
+            raise UsageError(f"the run directory {self.path} is in use by another job ({holder})")
         return descriptor
+
+    def mark(self, launch: str) -> None:
+        """For the other nodes to look for. A copy of the directory would not have a file this new."""
+        text = json.dumps({"format_version": EVENTS_VERSION, "host": socket.gethostname()})
+        try:
+            replace_text(_mark(self.path, launch), text + "\n")
+        except OSError as error:
+            raise UsageError(f"the run directory {self.path} cannot be written: {error.strerror}") from error
+
+    @staticmethod
+    def is_marked(path: Path, launch: str) -> bool:
+        with contextlib.suppress(OSError):
+            os.listdir(_mark(path, launch).parent)  # NFS may remember the folder as it was
+        return os.path.exists(_mark(path, launch))
 
     def failures(self, attempt: int) -> Path:
         return self.path / "failures" / f"attempt-{attempt}"
@@ -85,20 +109,14 @@ class RunDirectory:
     def error_file(self, attempt: int, rank: int) -> Path:
         return self.failures(attempt) / f"rank-{rank}.json"
 
-    def next_attempt(self) -> int:
-        numbers = [folder.attempt for folder in list_folders(self.checkpoints)]
-        names = (path.name for path in self.path.glob("failures/attempt-*"))
-        numbers += [int(match[1]) for name in names if (match := re.fullmatch(r"attempt-(\d+)", name))]
-        numbers += self._attempts_in_events(rb'"attempt_started", "attempt": (\d+)')
-        return max(numbers, default=-1) + 1
-
-    def had_succeeded(self) -> bool:
-        """Whether the last launch ended with status 0."""
-        return self.next_attempt() - 1 in self._attempts_in_events(rb'"job_ended", "attempt": (\d+).*"status": 0}')
-
-    def _attempts_in_events(self, pattern: bytes) -> list[int]:
-        logs = self._events.parent.glob("*.jsonl")
-        return [int(number) for log in logs for number in re.findall(pattern, log.read_bytes())]
+    def last_attempt(self) -> tuple[int, bool]:
+        """Its number, or -1, and whether its launch ended with status 0."""
+        events = b"".join(log.read_bytes() for log in self._events.parent.glob("*.jsonl"))
+        names = " ".join(path.name for path in self.path.glob("failures/attempt-*"))
+        numbers = [*re.findall(r"attempt-(\d+)", names), *re.findall(rb'"attempt_started", "attempt": (\d+)', events)]
+        saved = [folder.attempt for folder in list_folders(self.checkpoints)]
+        last = max([History(self.path).newest(), *map(int, numbers), *saved])
+        return last, re.search(rb'"job_ended", "attempt": %d,.*"status": 0}' % last, events) is not None
 
     def event(self, name: str, attempt: int, reason: str, **details: object) -> None:
         fields = {"format_version": EVENTS_VERSION, "time": time.time(), "event": name, "attempt": attempt}
@@ -110,8 +128,15 @@ class RunDirectory:
 
         self.later(append)
 
-    def write(self, path: Path, text: str) -> None:
-        self.later(lambda: replace_text(path, text))
+    def write_report(self, report: Report, lines: Sequence[str], replace: bool = True) -> None:
+        folder = self.failures(report.attempt)
+
+        def write() -> None:
+            if replace or not (folder / "report.json").exists():
+                replace_text(folder / "report.json", codec.dumps(report, indent=1) + "\n")
+                replace_text(folder / "report.txt", report_text(report, lines))
+
+        self.later(write)
 
     def later(self, work: Callable[[], object]) -> None:
         """Do it in turn on another thread. Training matters more than the record of it, and storage can hang."""
@@ -131,3 +156,21 @@ class RunDirectory:
                 if not warned:
                     warned = True
                     say(f"warning: cannot write to {self.path}: {error.strerror or error}")
+
+
+def _mark(run_dir: Path, launch: str) -> Path:
+    return run_dir / "attempts" / f"launch-{launch}.json"
+
+
+def _try_lock(descriptor: int, kind: int, seconds: float = 0.0) -> bool:
+    """flock has no timeout. Another agent of our job holds the lock alone for a moment, while it writes the name."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                return False
+            time.sleep(0.02)
+        else:
+            return True

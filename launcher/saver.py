@@ -10,20 +10,22 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from datetime import datetime, timezone
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeVar
 
-from safelaunch.checkpoint import Folder, Manifest
-from safelaunch.errors import FatalError, NodeError, NotFiniteError
-from safelaunch.text import count, size
+from safelaunch.checkpoint import Folder, Manifest, list_folders
+from safelaunch.errors import FatalError, NodeError
+from safelaunch.text import count, say, size
 
 from . import commit, store
 from .census import Census
 from .coverage import Plan, Uncovered, choose
 from .crew import Crew
 from .loop import Loop
-from .rescue import Rescue, RescueError
+from .rescue import Rescue, RescueError, cause
 from .snapshot import Snapshot
 from .store import Checkpoint, Store
+
+T = TypeVar("T")
 
 _CLEANUP_SECONDS = 5.0
 
@@ -62,7 +64,9 @@ class Saver:
         self.latest = start
         self.timeout = timeout
         self.seed = seed
-        self._store, self._keep = checkpoints, keep
+        self.store, self._keep = checkpoints, keep
+        self.say: Callable[[str], None] = say
+        self.per_rank = False  # whether the last step that was planned has tensors that differ by rank
         self._sequence = 0
         self.last_seconds = 0.0  # that the latest checkpoint took to write
 
@@ -79,7 +83,7 @@ class Saver:
         began = time.monotonic()
         standings = census.settle()
         periodic.settle(wait=False)
-        progress = [found for member in crew if (found := member.journal.progress()) is not None]
+        progress = crew.progress()
         call = max((found.call for found in progress), default=0)
         serial, finished = max(((r.serial, r.step) for s in standings.values() for r in s.records), default=(0, 0))
         if self.has(call, serial):
@@ -100,13 +104,13 @@ class Saver:
             try:
                 writers = self._rescue(crew, plan, attempt, reason, broken_off, began + self.timeout)
             except (RescueError, OSError) as error:
-                problem = f"step {plan.step} could not be saved: {_cause(error)}"
+                problem = f"step {plan.step} could not be saved: {cause(error)}"
             else:
                 behind = f"step {finished} was not held whole by clean ranks" if plan.step < finished else None
                 return saved(plan.step, count(writers, "rank"), behind)
 
         periodic.settle(wait=True)
-        for snapshot in reversed(periodic.snapshots):
+        for snapshot in reversed([s for s in periodic.snapshots if all(part.peer.lost is None for part in s.parts)]):
             if not self.has(snapshot.plan.call, snapshot.plan.serial) and not crew.loop.hurried:
                 why = self.conclude(crew.loop, self.start_writing(crew.loop, snapshot, attempt, reason))
                 if why is None:
@@ -116,8 +120,9 @@ class Saver:
 
     def _begin(self, plan: Plan, attempt: int, reason: str) -> tuple[Path, Manifest]:
         self._sequence += 1
+        self.per_rank = not all(copies.common for copies in plan.copies)
         lineage = self.latest.lineage if self.latest is not None else ()
-        return Folder.new(self._store.directory, plan.step, attempt, self._sequence).path, Manifest(
+        return Folder.new(self.store.directory, plan.step, attempt, self._sequence).path, Manifest(
             step=plan.step,
             serial=plan.serial,
             attempt=attempt,
@@ -137,7 +142,7 @@ class Saver:
         (folder, manifest), began = self._begin(plan, attempt, reason), time.monotonic()
         try:
             crew.loop.call(lambda: commit.begin(folder), deadline - time.monotonic())
-            shares = Rescue(crew, plan, folder, deadline).run()
+            shares = Rescue(crew, plan, folder, deadline, self.say).run()
             manifest = crew.loop.call(lambda: commit.finish(folder, plan, shares, manifest, broken_off), self.timeout)
         except (RescueError, OSError):
             with contextlib.suppress(OSError):  # on a full disk, the next attempt needs the room
@@ -152,11 +157,11 @@ class Saver:
         def write() -> Checkpoint:
             try:
                 commit.begin(folder)
-                shares = snapshot.write(folder, abandoned)
+                shares = snapshot.write(loop, folder)
                 if abandoned.is_set():
                     raise RescueError("it was given up")
                 return Checkpoint(folder, commit.finish(folder, snapshot.plan, shares, manifest, 0))
-            except (RescueError, NotFiniteError, OSError):
+            except (RescueError, OSError):
                 with contextlib.suppress(OSError):
                     store.remove(folder)
                 raise
@@ -167,30 +172,37 @@ class Saver:
         """Wait for it, and take it as the latest. Returns what went wrong."""
         try:
             written = loop.result(pending.future, self.timeout)
-        except (RescueError, NotFiniteError, OSError) as error:
+        except (RescueError, OSError) as error:
             pending.abandoned.set()
-            return _cause(error)
+            return cause(error)
         if not self.has(*written.position):
             self.latest, self.last_seconds = written, time.monotonic() - pending.began
         return None
 
-    def refresh(self, loop: Loop) -> None:
-        """Verify the checkpoint that the next attempt will load, and fall back if it has been damaged."""
+    def refresh(self, loop: Loop, known: str | None, settled: bool) -> None:
+        """Verify the checkpoint that the next attempt will load, and fall back if it has been damaged.
+
+        `known` is the group's newest. If it has `settled` the last attempt, no other node's commit can be better.
+        """
+        self.latest = self._read(loop, lambda: self.store.newest(known if settled else None))
+        if self.latest is None and known is not None:
+            raise FatalError(
+                f"{self.store.directory / known} is gone, and safelaunch will not start the run from scratch"
+            )
+
+    def inherit(self, loop: Loop, known: str | None, attempt: int) -> None:
+        """Go on from the commits that an earlier leader had announced in this attempt."""
+        folders = self._read(loop, lambda: list_folders(self.store.directory))
+        self._sequence = max((folder.sequence for folder in folders if folder.attempt == attempt), default=0)
+        self.latest = self._read(loop, lambda: self.store.newest(known, verify=False)) if known else None
+
+    def _read(self, loop: Loop, work: Callable[[], T]) -> T:
         try:
-            newest = loop.call(self._store.newest, self.timeout)
+            return loop.call(work, self.timeout)
         except OSError as error:
-            raise NodeError(f"cannot read the checkpoints in {self._store.directory}: {error}") from error
-        if newest is None and self.latest is not None:
-            raise FatalError(f"{self.latest.path} is gone, and safelaunch will not start the run from scratch")
-        self.latest = newest
+            raise NodeError(f"cannot read the checkpoints in {self.store.directory}: {error}") from error
 
     def pruning(self) -> Callable[[], None]:
         """The work of removing what the newest checkpoint has made needless, to be done off the loop."""
         latest = self.latest if self._sequence else None
-        return lambda: self._store.prune(latest, self._keep) if latest is not None else None
-
-
-def _cause(error: Exception) -> str:
-    if isinstance(error, NotFiniteError):
-        return f"{error} is not finite"
-    return (error.strerror if isinstance(error, OSError) else None) or str(error)
+        return lambda: self.store.prune(latest, self._keep) if latest is not None else None

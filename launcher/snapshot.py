@@ -1,50 +1,27 @@
-"""A copy of one commit in memory that the agent owns, and how it becomes a checkpoint's files."""
+"""A copy of one commit, spread over the memory of the nodes' agents."""
 
 from __future__ import annotations
 
-import mmap
-import os
-import threading
-import weakref
-from collections.abc import Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from safelaunch.messages import Message, Stored
 
-from safelaunch.checkpoint import DATA_SUFFIX
-from safelaunch.errors import NotFiniteError
-from safelaunch.messages import Piece, Stored
-from safelaunch.tensorfile import FileWriter
-from safelaunch.tensors import dtype_named, is_finite
-
+from .cluster.peers import Peer
 from .coverage import Plan
 from .evidence import Copies
-from .loop import in_thread
+from .loop import Loop
+from .orders import Flush, Flushed, Portion
 from .rescue import RescueError, Share
-
-_BLOCK_BYTES = 1 << 20
-
-
-class Buffer:
-    """A memfd: it needs no room in /dev/shm, and no resource tracker deletes it when a worker dies."""
-
-    def __init__(self, nbytes: int) -> None:
-        self.nbytes = nbytes
-        self.descriptor = os.memfd_create("safelaunch-snapshot")
-        weakref.finalize(self, os.close, self.descriptor)
-        os.ftruncate(self.descriptor, nbytes)
-
-    def read(self, position: int, length: int) -> bytes:
-        return os.pread(self.descriptor, length, position)
 
 
 @dataclass(frozen=True)
 class Part:
     rank: int
-    buffer: Buffer
-    copies: tuple[tuple[Copies, Stored], ...]
+    peer: Peer
+    copies: tuple[Copies, ...]
+    stored: tuple[Stored, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,29 +30,25 @@ class Snapshot:
     parts: tuple[Part, ...]
     side: int  # which of the two sets of buffers it is in
 
-    def write(self, folder: Path, abandoned: threading.Event) -> list[Share]:
-        futures: list[Future[Share]] = [in_thread(_write_part, part, folder, abandoned) for part in self.parts]
-        for future in futures:
-            future.exception()  # all must have ended before the caller clears up after one
-        return [future.result() for future in futures]
+    def write(self, loop: Loop, folder: Path) -> list[Share]:
+        """Not on the loop's thread. Each node writes its own parts."""
+        by_peer: dict[Peer, list[Part]] = {}
+        for part in self.parts:
+            by_peer.setdefault(part.peer, []).append(part)
+        calls: Future[list[Future[Message | None]]] = Future()
 
+        def order(parts: list[Part]) -> Flush:
+            portions = (Portion(part.rank, tuple(c.piece for c in part.copies), part.stored) for part in parts)
+            return Flush(str(folder), self.side, tuple(portions))
 
-def _write_part(part: Part, folder: Path, abandoned: threading.Event) -> Share:
-    memory, name = memoryview(mmap.mmap(part.buffer.descriptor, part.buffer.nbytes)), f"__{part.rank}_0{DATA_SUFFIX}"
-
-    def blocks(piece: Piece, start: int) -> Iterator[memoryview]:
-        for position in range(start, start + piece.nbytes, _BLOCK_BYTES):
-            if abandoned.is_set():
-                raise RescueError("it was given up")
-            block = memory[position : min(position + _BLOCK_BYTES, start + piece.nbytes)]
-            if piece.finite and not is_finite(torch.frombuffer(block, dtype=dtype_named(piece.dtype))):
-                raise NotFiniteError(piece.key)
-            yield block
-
-    with FileWriter(folder / name) as file:
-        for copies, stored in part.copies:
-            piece = copies.piece
-            file.add_tensor(
-                piece.key, piece.dtype, piece.sizes, stored.strides, piece.nbytes, blocks(piece, stored.data)
-            )
-        return Share(part.rank, name, [copies for copies, _ in part.copies], 0.0, file.finish())
+        loop.post(lambda: calls.set_result([peer.call(order(parts)) for peer, parts in by_peer.items()]))
+        results = [call.result() for call in calls.result()]  # all must have ended before the caller clears up
+        shares = []
+        for (peer, parts), result in zip(by_peer.items(), results, strict=True):
+            if not isinstance(result, Flushed):
+                raise RescueError(f"a part of it went with {peer.node.host}")
+            if result.problem is not None:
+                raise RescueError(result.problem)
+            for part, written in zip(parts, result.written, strict=True):
+                shares.append(Share(part.rank, written.file, list(part.copies), 0.0, written))
+        return shares

@@ -60,7 +60,7 @@ class Spawner:
         """
         while True:
             if not self.alive:
-                self._start()
+                self.start_again(self._environment)
             self._loop.until(lambda: self._ready or not self.alive or self._loop.signals)
             if self._loop.signals or self.alive:
                 return not self._loop.signals
@@ -68,6 +68,19 @@ class Spawner:
                 raise NodeError(f"the process that starts the workers ended with status {self._template.returncode}")
             if not self._ready:
                 self.go_cold(f"the template ended with status {self._template.returncode} while importing")
+
+    def start_again(self, environment: dict[str, str]) -> None:
+        """Only while there are no workers."""
+        self._environment = environment
+        self._end_template()
+        self._loop.unwatch(self._channel.socket)
+        self._channel.close()
+        self._start()
+
+    def _end_template(self) -> None:
+        if self.alive:
+            self._template.kill()
+            self._loop.until(lambda: not self.alive, KILL_SECONDS)
 
     def spawn(self, order: m.Spawn) -> None:
         self._channel.send(order)
@@ -109,7 +122,5 @@ class Spawner:
 
     def close(self) -> None:
         processes.kill_all(self._workers_and_theirs, KILL_SECONDS, last=True)
-        if self.alive:
-            self._template.kill()
-            self._loop.until(lambda: not self.alive, KILL_SECONDS)
+        self._end_template()
         self._reap()

@@ -14,6 +14,8 @@ from safelaunch import checkpoint as ckpt
 from safelaunch.checkpoint import Folder, Manifest
 from safelaunch.errors import DamagedError, FatalError
 
+from .history import History
+
 _OUR_FILES = re.compile(
     rf"(__\d+_\d+|small){re.escape(ckpt.DATA_SUFFIX)}|{re.escape(ckpt.INDEX)}|{re.escape(ckpt.DCP_METADATA)}"
 )
@@ -37,30 +39,40 @@ class Checkpoint:
 class Store:
     def __init__(self, directory: Path, warn: Callable[[str], None]) -> None:
         self.directory = directory
+        self.history = History(directory.parent)
         self._warn = warn
         self._skipped: set[str] = set()
+        self._damaged: set[str] = set()
 
-    def newest(self) -> Checkpoint | None:
-        with self.newest_held() as found:
-            return found
+    def newest(self, up_to: str | None = None, verify: bool = True) -> Checkpoint | None:
+        """`up_to` is a commit of our own. Whatever comes after it is from nodes that were cut off."""
+        with contextlib.ExitStack() as held:
+            return self._newest(held, Folder.at(self.directory / up_to) if up_to else None, verify)
 
     @contextlib.contextmanager
     def newest_held(self) -> Iterator[Checkpoint | None]:
         """The newest checkpoint whose every byte verifies, safe from pruning. None if the run never committed one."""
         with contextlib.ExitStack() as held:
-            yield self._newest(held)
+            yield self._newest(held, None, True)
 
-    def _newest(self, held: contextlib.ExitStack) -> Checkpoint | None:
+    def _newest(self, held: contextlib.ExitStack, limit: Folder | None, verify: bool) -> Checkpoint | None:
         damaged = []
         for folder in ckpt.list_folders(self.directory):
+            if limit is not None and folder > limit:
+                continue
             try:
                 held.enter_context(reading(folder.path))
                 if folder.never_committed():
                     self._skip(folder, "its save never finished")
-                    continue
-                return self._verified(folder)
+                elif (attempt := self.history.passed_over_by(folder)) is not None:
+                    self._skip(folder, f"attempt {attempt} went on from an earlier one")
+                else:
+                    return (
+                        self._verified(folder) if verify else Checkpoint(folder.path, ckpt.read_manifest(folder.path))
+                    )
             except DamagedError as error:
                 self._skip(folder, str(error))
+                self._damaged.add(folder.name)
                 damaged.append(folder)
             except FileNotFoundError:  # pruned since it was listed
                 continue
@@ -88,10 +100,11 @@ class Store:
     def prune(self, newest: Checkpoint, keep: int) -> None:
         """Remove what precedes our own commit `newest`, but for `keep` checkpoints in all and what they build on.
 
-        A damaged checkpoint neither counts nor goes: someone may want to look at it.
+        A damaged checkpoint neither counts nor goes: someone may want to look at it. Once another leader has claimed
+        an attempt, nothing goes.
         """
         folders = ckpt.list_folders(self.directory)
-        if not (newest.path / ckpt.MANIFEST).exists():
+        if not (newest.path / ckpt.MANIFEST).exists() or self.history.superseded():
             return
         needed, kept = set(newest.lineage), 1
         for folder in folders[[folder.path for folder in folders].index(newest.path) + 1 :]:
@@ -100,9 +113,9 @@ class Store:
                     manifest = ckpt.read_manifest(folder.path)
                 except DamagedError:
                     continue
-                if folder.name in self._skipped:
+                if folder.name in self._damaged:
                     continue
-                if kept < keep:
+                if kept < keep and self.history.passed_over_by(folder) is None:
                     kept += 1
                     needed.update((folder.name, *manifest.earlier))
             if folder.name not in needed:
@@ -138,7 +151,10 @@ def remove(folder: Path) -> None:
     remove_strays(folder, ())
     if [path.name for path in folder.iterdir()] in ([], [ckpt.UNCOMMITTED]):
         (folder / ckpt.UNCOMMITTED).unlink(missing_ok=True)
-        folder.rmdir()
+        try:
+            folder.rmdir()
+        except OSError:  # a writer that had stalled has begun its file after all
+            (folder / ckpt.UNCOMMITTED).touch()
 
 
 def remove_strays(folder: Path, listed: Collection[str]) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch.distributed import run
 from torch.distributed.elastic import events
-from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, WorkerGroup, WorkerSpec
+from torch.distributed.elastic.agent.server.api import RunResult, SimpleElasticAgent, Worker, WorkerGroup, WorkerSpec
 from torch.distributed.elastic.rendezvous import rendezvous_handler_registry
 from torch.distributed.launcher.api import LaunchConfig
 
@@ -22,12 +22,15 @@ from torch.distributed.launcher.api import LaunchConfig
 class ElasticAgentBase(SimpleElasticAgent):
     """torch's agent, with the hooks that we fill in under public names.
 
-    It keeps the rendezvous, the assignment of ranks, and torch's events and metrics. Its loop is replaced: that one
-    polls, and kills the survivors as soon as it sees a failure.
+    It keeps the workers' description, and torch's events and metrics. Its loop is replaced: that one polls, and kills
+    the survivors as soon as it sees a failure.
     """
 
     @abc.abstractmethod
     def supervise(self) -> RunResult: ...
+
+    @abc.abstractmethod
+    def assign_ranks(self, group_rank: int) -> list[Worker]: ...
 
     @abc.abstractmethod
     def start_workers(self, group: WorkerGroup) -> dict[int, int]: ...
@@ -53,6 +56,11 @@ class ElasticAgentBase(SimpleElasticAgent):
 
     def _invoke_run(self, role: str = "default") -> RunResult:
         return self.supervise()
+
+    def _assign_worker_ranks(
+        self, store: Any, group_rank: int, group_world_size: int, spec: WorkerSpec
+    ) -> list[Worker]:
+        return self.assign_ranks(group_rank)
 
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         return self.start_workers(worker_group)

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import signal
 import textwrap
 import time
 from dataclasses import dataclass
 
 from safelaunch import messages as m
-from safelaunch import processes
-from safelaunch.text import name_ranks, say
+from safelaunch.text import name_ranks
 
 from . import hangs
-from .crew import Crew, Member
-from .failures import tidy_stack
-from .job import Job
+from .crew import Crew
 from .stragglers import Stragglers
-
-_DUMP_SECONDS = 0.5
-_DUMP_POLL_SECONDS = 0.005  # a signal handler writes the dump, and can announce it in no other way
+from .term import Term
 
 
 @dataclass(frozen=True)
@@ -31,10 +24,10 @@ class Hang:
 
 
 class Watchdog:
-    def __init__(self, job: Job, crew: Crew, attempt: int) -> None:
-        self._job, self._crew, self._attempt = job, crew, attempt
+    def __init__(self, term: Term, crew: Crew, attempt: int) -> None:
+        self._term, self._job, self._crew, self._attempt = term, term.job, crew, attempt
         self._stragglers = Stragglers()
-        self._beat = 0
+        self._beats: set[tuple[str, int]] = set()
         self._progress_at = crew.started_at
         self._warned = False
         self._next_look = 0.0
@@ -60,25 +53,25 @@ class Watchdog:
         self._look_for_stragglers()
         ranks = self.ranks()
         self._show_exceptions(ranks)
-        finding = hangs.assess(ranks, self._job.options.hang_timeout, self._job.longest_pause)
+        finding = hangs.assess(ranks, self._job.options.hang_timeout, self._term.longest_pause)
         if finding is not None and finding.fatal:
             return self.describe(finding, ranks)
         if finding is not None and not self._warned:
             self._warned = True
             self._job.run.event("hang_suspected", self._attempt, finding.message)
             stacks = textwrap.indent(self._stacks(ranks, finding), "  ")
-            say(f"warning: {finding.message}. It may only be slow, so the job goes on\n{stacks.rstrip()}")
+            self._term.say(f"warning: {finding.message}. It may only be slow, so the job goes on\n{stacks.rstrip()}")
         return None
 
     def ranks(self) -> list[hangs.Seen]:
         now = time.monotonic()
         ranks = []
         for member in self._crew:
-            heard = member.channel is None or now - member.heard_at <= hangs.SILENT_SECONDS
+            heard = not member.connected or now - member.heard_at <= hangs.SILENT_SECONDS
             waits_at_exit = heard and member.pulse is not None and member.pulse.waiting_in is not None
             ended = member.exit_code == 0 or (member.ended and not waits_at_exit)
             silent = not heard and not ended
-            stopped = silent and processes.is_stopped(member.peer_pid)
+            stopped = silent and member.stopped
             ranks.append(hangs.Seen(member.rank, member.pulse, now - member.progress_at, silent, ended, stopped))
         return ranks
 
@@ -88,14 +81,15 @@ class Watchdog:
 
     def _note_progress(self) -> None:
         if (latest := max(member.progress_at for member in self._crew)) > self._progress_at:
-            self._job.longest_pause = max(self._job.longest_pause, latest - self._progress_at)
+            self._term.longest_pause = max(self._term.longest_pause, latest - self._progress_at)
             self._progress_at, self._warned = latest, False
 
     def _look_for_stragglers(self) -> None:
         pulses = {member.rank: member.pulse for member in self._crew if member.pulse is not None}
-        beats = {pulse.beat for pulse in pulses.values()}
-        if len(pulses) == len(self._crew.members) and len(beats) == 1 and (beat := beats.pop()) != self._beat:
-            self._beat = beat
+        # Each node has its own clock, so its ranks share an instant that is up to one pulse from another node's.
+        beats = {(self._crew.members[rank].peer.node.id, pulse.beat) for rank, pulse in pulses.items()}
+        if len(pulses) == len(self._crew.members) and len(beats) == len(self._crew.roster) and not beats & self._beats:
+            self._beats = beats
             if (found := self._stragglers.observe(pulses)) is not None:
                 text = f"rank {found[0]} is a straggler: the others wait for it {found[1]:.0%} of the time"
                 self._job.warn(text, topic=f"straggler {found[0]}")
@@ -106,7 +100,9 @@ class Watchdog:
             if fault is not None and not fault.from_peer and fault.message not in self.shown and seen.quiet_for >= 1:
                 self.shown.add(fault.message)
                 traceback = textwrap.indent(fault.traceback.rstrip(), "  ")
-                say(f"rank {seen.rank} is waiting in {seen.place} while it handles this exception:\n{traceback}")
+                self._term.say(
+                    f"rank {seen.rank} is waiting in {seen.place} while it handles this exception:\n{traceback}"
+                )
 
     def _stacks(self, ranks: list[hangs.Seen], finding: hangs.Finding) -> str:
         """The culprit's first. Ranks with the same stack share an entry."""
@@ -119,29 +115,12 @@ class Watchdog:
     def _stack_of(self, seen: hangs.Seen, finding: hangs.Finding) -> str:
         member = self._crew.members[seen.rank]
         if seen.silent:
-            return self._dump(member, member.peer_pid, wake=seen.stopped and finding.fatal)
+            wake = seen.stopped and finding.fatal
+            stack = self._crew.dump(member, loaders=False, wake=wake)
+            if wake:
+                member.heard_at = time.monotonic()  # it can answer a census now
+            return stack
         if seen.pulse is None:
             return ""
-        stack = seen.pulse.stack
-        if seen.pulse.loading and seen.rank == finding.rank:
-            for pid in processes.descendants(member.peer_pid):
-                if " in fetch\n" in (dump := self._dump(member, pid, wake=False)):
-                    stack += f"its loader worker, process {pid}:\n{dump}"
-        return stack
-
-    def _dump(self, member: Member, pid: int, wake: bool) -> str:
-        """Through faulthandler, which needs neither the GIL nor the control thread."""
-        if not processes.catches(pid, m.DUMP_SIGNAL):
-            return ""
-        start = os.fstat(member.stack_file).st_size
-        for number in (m.DUMP_SIGNAL, signal.SIGCONT) if wake else (m.DUMP_SIGNAL,):
-            processes.send(pid, number)
-        if wake:
-            member.heard_at = time.monotonic()  # it can answer a census now
-        deadline, size = time.monotonic() + _DUMP_SECONDS, start
-        while time.monotonic() < deadline:
-            self._crew.loop.until(lambda: False, _DUMP_POLL_SECONDS)
-            if start < size == os.fstat(member.stack_file).st_size:
-                break
-            size = os.fstat(member.stack_file).st_size
-        return tidy_stack(os.pread(member.stack_file, size - start, start).decode(errors="replace"))
+        loading = seen.pulse.loading and seen.rank == finding.rank
+        return seen.pulse.stack + (self._crew.dump(member, loaders=True, wake=False) if loading else "")

@@ -13,7 +13,6 @@ from collections.abc import Sequence
 from . import codec
 from .messages import Message
 
-_KINDS = {kind.__name__: kind for kind in Message.__subclasses__()}
 _MOST_DESCRIPTORS = 16
 
 
@@ -30,7 +29,7 @@ class Channel:
 
     def send(self, message: Message, descriptors: Sequence[int] = ()) -> bool:
         """False if the other side is gone, which the receiving end deals with."""
-        line = codec.dumps([type(message).__name__, message]).encode() + b"\n"
+        line = codec.dumps(message).encode() + b"\n"
         try:
             with self._sending:
                 if descriptors:
@@ -78,6 +77,4 @@ class Channel:
         self._partial += data
         if b"\n" in data:
             *lines, self._partial = self._partial.split(b"\n")
-            for line in lines:
-                name, fields = json.loads(line)
-                self._inbox.append(codec.decode(_KINDS[name], fields))
+            self._inbox.extend(codec.decode(Message, json.loads(line)) for line in lines)

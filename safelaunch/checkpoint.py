@@ -98,6 +98,14 @@ class Folder:
     def new(cls, parent: Path, step: int, attempt: int, sequence: int) -> Folder:
         return cls(attempt, sequence, step, parent / f"step-{step:09d}-a{attempt}n{sequence}x{secrets.token_hex(3)}")
 
+    @classmethod
+    def at(cls, path: Path) -> Folder | None:
+        """None if that is not a name of ours."""
+        if (match := _NAME.fullmatch(path.name)) is None:
+            return None
+        step, attempt, sequence = map(int, match.groups())
+        return cls(attempt, sequence, step, path)
+
     def never_committed(self) -> bool:
         names = {path.name for path in self.path.iterdir()}
         return MANIFEST not in names and (UNCOMMITTED in names or not names)
@@ -123,12 +131,8 @@ def record_key(rank: int) -> str:
 
 def list_folders(parent: Path) -> list[Folder]:
     """Newest first. Whatever else is in `parent` is not ours."""
-    folders = []
-    for path in parent.iterdir() if parent.is_dir() else ():
-        if (match := _NAME.fullmatch(path.name)) and path.is_dir():
-            step, attempt, sequence = map(int, match.groups())
-            folders.append(Folder(attempt, sequence, step, path))
-    return sorted(folders, reverse=True)
+    found = map(Folder.at, parent.iterdir() if parent.is_dir() else ())
+    return sorted((folder for folder in found if folder is not None and folder.path.is_dir()), reverse=True)
 
 
 def _seal(fields: dict[str, Any]) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import dataclasses
 import functools
 import json
@@ -10,18 +11,26 @@ import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from .messages import Message
+
 T = TypeVar("T")
 
 
 def dumps(value: object, indent: int | None = None) -> str:
-    return json.dumps(value, default=vars, indent=indent)
+    return json.dumps(value, default=_plain, indent=indent)
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, bytes):
+        return base64.b64encode(value).decode()
+    return {"type": type(value).__name__, **vars(value)} if isinstance(value, Message) else vars(value)
 
 
 def decode(kind: type[T], data: object) -> T:
     """Build `kind` from parsed JSON, or raise ValueError."""
     try:
         value: T = _converter(typing.cast(Any, kind))(data)
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, KeyError) as error:
         raise ValueError(f"not a valid {kind.__name__}: {error}") from error
     return value
 
@@ -29,6 +38,10 @@ def decode(kind: type[T], data: object) -> T:
 @functools.cache
 def _converter(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if kind is Message:
+        return lambda data: _converter(typing.cast(Any, Message.kinds[data["type"]]))(data)
+    if kind is bytes:
+        return base64.b64decode
     if dataclasses.is_dataclass(kind):
         build: Any = kind
         fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}

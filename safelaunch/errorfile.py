@@ -12,6 +12,11 @@ from .messages import Fault
 FORMAT_VERSION = 1
 
 
+def write_if_missing(path: Path, fault: Fault) -> None:
+    if not path.exists():
+        write_error_file(path, fault)
+
+
 def write_error_file(path: Path, fault: Fault) -> None:
     extra = {"py_callstack": fault.traceback, "timestamp": str(int(time.time()))}
     message = {"message": fault.message, "errorCode": fault.exit_code, "extraInfo": extra}

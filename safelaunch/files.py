@@ -23,7 +23,7 @@ def sync_directory(path: Path) -> None:
 def replace_text(path: Path, text: str) -> None:
     """Write so that a reader sees the old file or the new one, never half of one."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{path.name}.{os.getpid()}")
+    temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # hosts share process ids
     try:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
         temporary.replace(path)

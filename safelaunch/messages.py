@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal
 
 AGENT_VARIABLE = "SAFELAUNCH_AGENT"
 RUN_DIR_VARIABLE = "SAFELAUNCH_RUN_DIR"
@@ -12,11 +12,20 @@ RUN_DIR_VARIABLE = "SAFELAUNCH_RUN_DIR"
 PULSE_SECONDS = 0.5
 DUMP_SIGNAL = int(signal.SIGRTMAX) - 5  # a worker and its forks answer it with their stacks
 
+# How far a rank's small state binds it: not at all, to this world size, or so that no other rank's can stand in for it.
+FREE, SAME_SIZE, IRREPLACEABLE = range(3)
+
 FailureKind = Literal["exception", "signal", "exit", "hang", "node_lost"]
 
 
 class Message:
-    """Base of all that travels on a channel, under the name of its class."""
+    """Base of all that travels on a channel or between agents, under the name of its class."""
+
+    kinds: ClassVar[dict[str, type[Message]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        assert cls.__name__ not in Message.kinds, f"two messages are named {cls.__name__}"
+        Message.kinds[cls.__name__] = cls
 
 
 @dataclass(frozen=True)
@@ -90,6 +99,7 @@ class Inventory(Message):
     serial: int
     pieces: tuple[Piece, ...]
     digests: dict[str, str]
+    tie: int = FREE
 
 
 @dataclass(frozen=True)
@@ -225,6 +235,7 @@ class Welcome(Message):
     lightning: bool = True  # whether to protect a `Trainer` unasked
     every: tuple[int, ...] = ()  # the intervals that are given in steps
     signals: tuple[int, ...] = ()  # those on which the agent saves and stops
+    nodes: int | None = None  # how many this attempt has, in a job that may have more than one
 
 
 @dataclass(frozen=True)

@@ -102,12 +102,14 @@ class Job:
         self.mark = secrets.token_hex(8)
         dropped = ("PET_", "OMP_", "PYTHONDONTWRITEBYTECODE")
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
-        self._stderr = open(self.directory / f"stderr-{self.mark}", "w+", errors="replace")  # noqa: SIM115
+        self.stderr_path = self.directory / f"stderr-{self.mark}"
+        self._stderr = open(self.stderr_path, "w+", errors="replace")  # noqa: SIM115
+        env = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **STEADY, MARK: self.mark, **(env or {})}
         self._seen = b""
         self.process = subprocess.Popen(
             [*prefix, str(BIN / launcher), *map(str, arguments)],
             cwd=self.directory,
-            env={**inherited, "GLOO_SOCKET_IFNAME": "lo", **STEADY, MARK: self.mark, **(env or {})},
+            env={key: value for key, value in env.items() if value is not None},
             stdin=stdin,
             stdout=subprocess.PIPE,
             stderr=self._stderr,
@@ -129,7 +131,7 @@ class Job:
         return marked_processes(self.mark)
 
     def stderr(self):
-        return Path(self._stderr.name).read_text(errors="replace")
+        return self.stderr_path.read_text(errors="replace")
 
     def await_output(self, text, times=1):
         while self._seen.count(text.encode()) < times:
@@ -139,9 +141,9 @@ class Job:
             self._seen += data
         return self._seen.decode()
 
-    def await_event(self, name, times=1):
+    def await_event(self, name, times=1, host="*"):
         """Follows the event log of the run directory `run`."""
-        (log,) = self.directory.glob("run/events/*.jsonl")
+        (log,) = self.directory.glob(f"run/events/{host}.jsonl")
         with subprocess.Popen(["timeout", str(DEADLINE), "tail", "-n+1", "-f", log], stdout=subprocess.PIPE) as tail:
             events = (line for line in tail.stdout if json.loads(line)["event"] == name)
             found = all(next(events, None) for _ in range(times))

@@ -33,7 +33,18 @@ from safelaunch.launcher import cli
         ("--preload=missing ok.py", "'missing' is not an installed module"),
         ("--signals-to-handle=SIGNOPE ok.py", "SIGNOPE is not a signal"),
         ("--rdzv-backend=zookeeper ok.py", "'zookeeper' is not one of"),
-        ("--nnodes=2 ok.py", "runs on one node"),
+        ("--nnodes=3:2 ok.py", "min_nodes"),
+        ("--nnodes=2 --node-rank=2 ok.py", "--node-rank must be from 0 to 1"),
+        ("--nnodes=2 --standalone ok.py", "needs an endpoint with a fixed port"),
+        ("--nnodes=2 --rdzv-backend=etcd-v2 ok.py", "etcd3 is the one for etcd"),
+        ("--nnodes=2 --rdzv-backend=c10d --rdzv-endpoint=localhost:1,localhost:2 ok.py", "takes several endpoints"),
+        ("--nnodes=2 --rdzv-backend=c10d --rdzv-conf=join_timeout=soon ok.py", "is not a number of seconds"),
+        ("--node-timeout=1 ok.py", "is below 2 s"),
+        ("--rdzv-backend=etcd3 --rdzv-endpoint=localhost:port ok.py", "is not HOST, HOST:PORT or [IPV6]:PORT"),
+        ("--rdzv-backend=etcd3 --rdzv-endpoint=me:secret@localhost ok.py", "must hold no user or password"),
+        ("--rdzv-backend=etcd3 --rdzv-conf=user=me,password=secret ok.py", "must hold no password"),
+        ("--rdzv-backend=etcd3 --rdzv-conf=user=me ok.py", "needs both user=NAME and a password"),
+        ("--rdzv-backend=etcd3 --rdzv-conf=ca_cert=missing ok.py", "ca_cert=missing is not a file"),
         ("--run-dir=s3://bucket/run ok.py", "is not the path of a folder"),
         ("--run-dir=ok.py/run ok.py", "the run directory ok.py/run cannot be written"),
     ],
@@ -43,7 +54,7 @@ def test_bad_usage(tmp_path, monkeypatch, capsys, arguments, said):
     write_script(tmp_path, "", "ok.py")
     assert cli.run(arguments.split()) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert line.startswith("safelaunch: error: ") and said in line
+    assert line.startswith("safelaunch: error: ") and said in line and "secret" not in line
     assert os.listdir(tmp_path) == ["ok.py"]
 
 

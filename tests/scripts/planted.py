@@ -1,6 +1,7 @@
 """Plants faults in the test scripts, and records what they did. The configuration is JSON in the first argument."""
 
 import ctypes
+import fcntl
 import hashlib
 import json
 import os
@@ -18,10 +19,18 @@ def note(**fields):
         file.write(json.dumps({"attempt": ATTEMPT, **fields}) + "\n")
 
 
+def shout(**fields):
+    """A note in the one file that all hosts share."""
+    line = {"attempt": ATTEMPT, "rank": RANK, "host": os.uname().nodename, "time": time.time(), **fields}
+    with open(os.path.join(CONFIG["out"], "notes.jsonl"), "a") as file:
+        file.write(json.dumps(line) + "\n")
+
+
 def due(where, step=None):
     """The kind of the fault that is planted here, if any."""
     for fault in CONFIG.get("faults", []):
         here = fault["where"] == where and fault["step"] in (step, None)
+        here = here and fault.get("host") in (None, os.uname().nodename)
         if here and fault["attempt"] in (ATTEMPT, None) and fault["rank"] in (RANK, None):
             return fault["kind"]
     return None
@@ -79,6 +88,10 @@ def point(where, step=None):
         sleeps()
     elif kind in STUCK:
         STUCK[kind]()
+    elif kind == "wait":  # until the test opens the gate
+        shout(waiting=True, pid=os.getpid())
+        with open(os.path.join(CONFIG["out"], "gate")) as gate:
+            fcntl.flock(gate, fcntl.LOCK_SH)
     elif kind == "announce":
         print(f"reached {where}", flush=True)
 

@@ -1,0 +1,116 @@
+"""The leader's seat: one key in the store, which a node claims, keeps and gives up in the background."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any
+
+from safelaunch import codec
+
+from ..loop import Loop
+from .keyvalue import KeyValue, StoreError, StoreRefusedError
+from .protocol import Claim
+from .rules import may_replace
+
+_RENEWALS = 8  # in one lease
+_WATCH_SECONDS = 2.0
+_RETRY_SECONDS = 0.25
+_VERDICT_SECONDS = 3600.0  # for a node that was cut off when the job ended
+
+
+@dataclass(frozen=True)
+class Wish:
+    claim: Claim | None  # None: only to see who holds the seat
+    launch: str | None = None
+    dead: frozenset[str] = frozenset()
+
+
+class Seat:
+    def __init__(self, loop: Loop, store: KeyValue, key: str, me: str, lease_seconds: float) -> None:
+        self.holder: Claim | None = None
+        self.known = False  # whether `holder` was read after the last call of `want`
+        self.error: StoreError | None = None  # of the last round
+        self.reached = False
+        self.rounds = 0
+        self._loop, self._store, self._key, self._me, self._seconds = loop, store, key, me, lease_seconds
+        self._wish: Wish | None = None
+        self._busy = False
+        self._turn = 0  # which pause is the current one
+        self._may_hold = False
+
+    @property
+    def mine(self) -> bool:
+        return self.known and self.holder is not None and self.holder.node.id == self._me
+
+    @property
+    def idle(self) -> bool:
+        return not self._busy
+
+    def want(self, wish: Wish | None) -> None:
+        """None gives up the seat, and stops asking the store."""
+        self._wish, self.known = wish, False
+        self._begin()
+
+    def _begin(self) -> None:
+        """One round at a time, so that a late renewal cannot undo what came after it."""
+        self._turn += 1
+        wish = self._wish
+        if not self._busy and (wish is not None or self._may_hold):
+            self._busy = True
+            self._may_hold |= wish is not None and wish.claim is not None
+            self._after(lambda: self._round(wish), lambda future: self._end(wish, future))
+
+    def _after(self, work: Callable[[], Any], then: Callable[[Future[Any]], None]) -> None:
+        self._loop.start(work).add_done_callback(lambda future: self._loop.post(lambda: then(future)))
+
+    def _round(self, wish: Wish | None) -> str | None:
+        store, key = self._store, self._key
+        text = store.get(key)
+        holder = self._decode(text)
+        if wish is None or wish.claim is None:
+            ours = holder is not None and holder.node.id == self._me and holder.verdict is None
+            return store.compare_and_set(key, text, None, 0) if ours else text
+        wanted = codec.dumps(wish.claim)
+        if (text == wanted and store.renew(key)) or not may_replace(holder, wish.claim, wish.launch, wish.dead):
+            return text
+        return store.compare_and_set(key, text, wanted, _VERDICT_SECONDS if wish.claim.verdict else self._seconds)
+
+    def _decode(self, text: str | None) -> Claim | None:
+        try:
+            return None if text is None else codec.decode(Claim, json.loads(text))
+        except ValueError as error:
+            raise StoreRefusedError(f"its key {self._key} was not written by this version of safelaunch") from error
+
+    def _end(self, wish: Wish | None, future: Future[str | None]) -> None:
+        self._busy, text = False, None
+        try:
+            self.holder, self.error, self.reached = self._decode(text := future.result()), None, True
+        except StoreError as error:
+            self.error = error
+        if wish is not self._wish:
+            self._begin()
+            return
+        self.rounds += 1
+        self.known |= self.error is None
+        turn = self._turn
+
+        def go_on(_: object = None) -> None:
+            if turn == self._turn:
+                self._begin()
+
+        if wish is None:  # if the store did not answer, the claim lapses
+            self._may_hold = False
+        elif self.error is not None:
+            self._loop.later(_RETRY_SECONDS, go_on)
+        elif self.mine:
+            self._loop.later(self._seconds / _RENEWALS, go_on)
+        elif wish.claim is not None and may_replace(self.holder, wish.claim, wish.launch, wish.dead):
+            self._begin()  # it changed hands between our reading and our writing
+        else:
+            self._after(
+                lambda: self._store.wait(self._key, text, _WATCH_SECONDS),
+                lambda waited: self._loop.later(_RETRY_SECONDS if waited.exception() else 0, go_on),
+            )

@@ -1,0 +1,350 @@
+"""The leader's work: start an attempt on all nodes, and after a failure report, rescue and restart."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import signal
+import time
+
+from safelaunch import errors
+from safelaunch.errorfile import write_if_missing
+from safelaunch.seeds import derive_seed
+from safelaunch.text import count, say, some
+
+from . import report
+from .attempt import Attempt
+from .cluster import rules
+from .cluster.group import Group
+from .cluster.peers import Peer
+from .diagnosis import Diagnosis
+from .history import Beginning
+from .job import Job
+from .orders import Start
+from .policy import Circumstances, Decision, RestartPolicy
+from .rendezvous import WorkerStore
+from .report import Recovery, Report, Reported
+from .saver import Outcome
+from .station import Station
+from .term import Term
+
+_LOW_BITS = (1 << 32) - 1
+_RETRY_SECONDS = 30.0  # before a node is tried again that could not be taken in
+
+
+@dataclasses.dataclass(frozen=True)
+class _Restart:
+    reason: str
+    since: float
+    after: str = "the failure"
+
+
+class Director:
+    def __init__(self, job: Job, station: Station, group: Group, store: WorkerStore) -> None:
+        self._job, self._station, self._group, self._store = job, station, group, store
+        self._term = Term(job, station, group)
+        self._restart: _Restart | None = None
+        self._unconfirmed: Reported | None = None
+        self._attempt: Attempt
+
+    def lead(self) -> int | None:
+        """This node's exit status, or None if it is no longer the leader."""
+        job, group = self._job, self._group
+        job.say = self._term.say
+        try:
+            status = self._see_through(self._inherit()) if self._station.shift is not None else None
+            while status is None and group.open_attempt() and (start := self._prepare()) is not None:
+                status = self._see_through(self._begin(start))
+        finally:
+            job.say, self._station.ledger = say, group.ledger
+        if status is None and job.loop.signals:
+            return errors.SIGNAL_BASE + job.loop.signals[0]
+        return status
+
+    @property
+    def _protected(self) -> bool:
+        return self._group.ledger.protected
+
+    def _policy(self) -> RestartPolicy:
+        return RestartPolicy(self._job.options.max_restarts, self._group.ledger.budget)
+
+    # The start of an attempt.
+
+    def _prepare(self) -> Start | None:
+        """None if told to stop meanwhile."""
+        job, term, group = self._job, self._term, self._group
+        if self._unconfirmed is not None:  # it is now known that we were not the ones who were cut off
+            job.run.write_report(self._unconfirmed.report, self._unconfirmed.lines)
+            self._unconfirmed = None
+            term.prune()
+        term.verify()
+        ledger, latest, policy = group.ledger, term.saver.latest, self._policy()
+        name, protected = latest.path.name if latest else None, ledger.protected or latest is not None
+        group.record_attempt(Beginning(ledger.launch, name))
+        if job.loop.signals:
+            return None
+        seed, restarts = ledger.seed, policy.restarts + (ledger.begun and not self._restart)
+        if restarts and not protected:  # new random numbers, as from torchrun. The low bits seed the template's hashes
+            seed = derive_seed(seed, ledger.attempt) & ~_LOW_BITS | seed & _LOW_BITS
+        term.saver.seed, roster = seed, tuple(peer.node for peer in group.roster)
+        policy.restarts = restarts
+        term.amend(
+            seed=seed,
+            begun=True,
+            running=True,
+            members=tuple(node.id for node in roster),
+            heirs=rules.heirs(roster),
+            protected=protected,
+            latest=name,
+            step=latest.manifest.step if latest else 0,
+            settled=False,
+            budget=policy.budget_now(),
+        )
+        store, options = self._store.renew(), job.options
+        return Start(
+            ledger.attempt,
+            roster,
+            store.host,
+            store.port,
+            self._store.shared,
+            restarts,
+            policy.most(protected and ledger.begun),
+            seed,
+            resume=latest.lineage if latest else (),
+            step=latest.manifest.step if latest else None,
+            extending=ledger.extending,
+            every=tuple(filter(None, (options.snapshot_every.steps, options.checkpoint_every.steps))),
+        )
+
+    def _begin(self, start: Start) -> Attempt:
+        job, hosts = self._job, [node.host for node in start.roster]
+        self._attempt = Attempt(self._term, start, self._announce_resume)
+        job.run.event(
+            "attempt_started",
+            start.attempt,
+            self._restart.reason if self._restart else "a new leader" if start.restarts else "launch",
+            checkpoint=self._group.ledger.latest,
+            warm=job.spawner.warm,
+            step=start.step or 0,
+            hosts=hosts,
+            ranks=[node.ranks for node in start.roster],
+        )
+        if not job.alone and start.roster != self._term.announced:
+            self._term.announced = start.roster
+            self._term.say(f"attempt {start.attempt} has {count(start.world_size, 'rank')} on {some(hosts, 8)}")
+        if self._restart is not None and not self._protected:
+            self._term.say(self._restart.reason)
+        self._group.tell_roster(start)
+        return self._attempt
+
+    def _inherit(self) -> Attempt:
+        job, ledger, shift = self._job, self._group.ledger, self._station.shift
+        assert shift is not None
+        job.store.history.ours = ledger.attempt
+        self._term.saver.inherit(job.loop, ledger.latest, ledger.attempt)
+        self._attempt = Attempt(self._term, shift.start, lambda: None, shift.evidence)
+        self._attempt.crew.inherit()
+        return self._attempt
+
+    def _announce_resume(self) -> None:
+        job, term, start = self._job, self._term, self._attempt.start
+        latest = term.saver.latest if start.resume else None
+        where = "started again from step 0" if start.step is None else f"resumed at step {start.step}"
+        if (restart := self._restart) is not None:
+            seconds = time.monotonic() - restart.since
+            job.metrics.observe(job.metrics.recoveries, seconds)
+            term.say(f"{restart.reason}; {where}, {seconds:.2f} s after {restart.after}")
+            job.run.event("resumed", start.attempt, where, seconds=seconds)
+        elif latest is not None:
+            term.say(f"{where}, from {latest.path}")
+            job.run.event("resumed", start.attempt, where)
+        else:
+            job.run.event("training", start.attempt, "all ranks have protected their state")
+            if job.options.run_dir is None:
+                term.say(f"this run is stored in {job.run.path}; --run-dir with that folder resumes it")
+        term.amend(protected=True)
+        term.begin_training()
+        for caveat in latest.manifest.inexact_because if latest is not None else ():
+            job.warn(f"the resume is not exact: {caveat}")
+
+    # Its course.
+
+    def _see_through(self, attempt: Attempt) -> int | None:
+        """This node's exit status, or None to go again."""
+        try:
+            while True:
+                attempt.watch()
+                self._term.amend(protected=self._protected or attempt.crew.protected)
+                if attempt.crew.refusal is not None:
+                    return self._refuse(attempt.crew.refusal)
+                if attempt.leavers():
+                    return self._drain(attempt.leavers())
+                if attempt.failed:
+                    diagnosis = attempt.diagnose()
+                    self._term.end_training(diagnosis.failed_at)
+                    found, lines = self._rescue(diagnosis)
+                    if not attempt.let_handlers_run(found.root_cause):
+                        return self._restart_or_give_up(found, lines, diagnosis.failed_at)
+                    self._publish(
+                        dataclasses.replace(found, decision="every rank raised; the script may catch it"), lines
+                    )
+                elif attempt.finished:
+                    return errors.FINISHED
+                elif self._regroup():
+                    return None
+        finally:
+            attempt.close()
+
+    def _refuse(self, reason: str) -> int:
+        self._term.say(f"error: {reason}")
+        self._job.run.event("refused", self._attempt.number, reason)
+        if self._attempt.crew.protected:
+            self._say_outcome(self._attempt.save("failure"))
+        self._attempt.stop(None)
+        return errors.BAD_USAGE
+
+    def _drain(self, leavers: dict[Peer, signal.Signals]) -> int | None:
+        job, attempt, began = self._job, self._attempt, time.monotonic()
+        number, hosts = next(iter(leavers.values())), some([peer.node.host for peer in leavers])
+        self._term.say(f"stopping on {number.name}" if job.alone else f"{hosts} is leaving on {number.name}")
+        job.run.event("signal", attempt.number, number.name, hosts=[peer.node.host for peer in leavers])
+        self._term.end_training()
+        attempt.crew.refresh()
+        if protected := attempt.crew.protected:
+            self._say_outcome(attempt.save("signal"))
+        attempt.stop(None if protected else number)
+        if job.loop.signals:
+            return errors.SIGNAL_BASE + job.loop.signals[0]
+        policy = self._policy()
+        decision = policy.regroup(f"going on without {hosts}", self._protected, self._group.settings.elastic)
+        self._term.amend(budget=policy.budget_now())
+        if not decision.restart:
+            self._term.say(f"giving up: {decision.reason}")
+            return errors.TRAINING_FAILED
+        self._restart = _Restart(decision.reason, began, "the signal")
+        return None
+
+    def _regroup(self) -> bool:
+        """End a healthy attempt, for nodes that have come or for another leader. False if that would lose a step."""
+        attempt, group, began = self._attempt, self._group, time.monotonic()
+        deposed, hosts = group.deposed, some([peer.node.host for peer in group.newcomers()])
+        attempt.crew.refresh()
+        if protected := attempt.crew.protected:
+            outcome = attempt.save("resize")
+            if attempt.failed or attempt.leavers():
+                return False
+            if not deposed and (outcome.steps_lost or not group.newcomers()):
+                why = outcome.problem or "the state loads only on this many ranks"
+                self._job.warn(f"{hosts} stays a spare for now: {why}", topic=f"spare {hosts}")
+                attempt.carry_on(_RETRY_SECONDS)
+                return False
+            self._say_outcome(outcome)
+        reason = "another node has become the leader" if deposed else f"{hosts} has joined"
+        self._job.run.event("regroup", attempt.number, reason)
+        self._term.end_training(began)
+        attempt.stop(None if protected else signal.SIGTERM)
+        if not deposed:
+            policy = self._policy()
+            self._restart = _Restart(policy.regroup(reason, True, True).reason, began, "the pause began")
+            self._term.amend(budget=policy.budget_now())
+        return True
+
+    # After a failure.
+
+    def _rescue(self, diagnosis: Diagnosis) -> tuple[Report, list[str]]:
+        found = self._open_report(diagnosis)
+        if not self._protected and not self._attempt.crew.protected:
+            return found, []
+        outcome = self._attempt.save("failure")
+        return dataclasses.replace(found, recovery=self._recovery(outcome)), self._say_outcome(outcome)
+
+    def _decide(self, found: Report) -> Decision:
+        attempt, group, policy = self._attempt, self._group, self._policy()
+        home = attempt.crew.members[found.root_cause.rank].peer
+        elsewhere = [member for member in attempt.crew if member.peer is not home]
+        alone = not any(member.fault and not member.fault.from_peer for member in elsewhere)
+        circumstances = Circumstances(
+            node=home.node.id if alone else "",
+            host=home.node.host,
+            gone=home.lost is not None or home in attempt.leavers(),
+            dispensable=group.can_spare(home),
+            elastic=group.settings.elastic,
+        )
+        decision = policy.decide(found.root_cause, self._protected, self._steps_saved(), attempt.seconds, circumstances)
+        self._term.amend(budget=policy.budget_now())
+        return decision
+
+    def _restart_or_give_up(self, found: Report, lines: list[str], failed_at: float) -> int | None:
+        job, attempt = self._job, self._attempt
+        decision = self._decide(found)
+        restart = decision.restart and not (job.loop.signals and job.alone)
+        found = dataclasses.replace(found, restarted=restart, decision=decision.reason)
+        self._publish(found, lines)
+        if restart:
+            self._count_restart(found, failed_at)
+        attempt.stop(None if self._protected else signal.SIGTERM)
+        if job.loop.signals:
+            return errors.SIGNAL_BASE + job.loop.signals[0]
+        if not restart:
+            self._term.say(f"giving up: {decision.reason}. The report is in {job.run.failures(attempt.number)}")
+            return errors.TRAINING_FAILED
+        self._restart = _Restart(decision.reason, failed_at)
+        if decision.evict:
+            self._group.evict(attempt.crew.members[found.root_cause.rank].peer, decision.reason)
+        return None
+
+    def _count_restart(self, found: Report, failed_at: float) -> None:
+        metrics, attempt = self._job.metrics, self._attempt
+        metrics.restarts[found.root_cause.kind] += 1
+        if found.recovery is not None and (lost := found.recovery.steps_lost):
+            done = found.recovery.finished_step - (attempt.start.step or 0)
+            metrics.lose(lost, (failed_at - attempt.crew.started_at) * lost / max(done, lost))
+        self._term.publish()
+
+    def _steps_saved(self) -> int:
+        start, latest = self._attempt.start, self._term.saver.latest
+        if latest is None:
+            return 0
+        return latest.manifest.step - ((start.step or 0) if start.call == latest.manifest.call else 0)
+
+    def _say_outcome(self, outcome: Outcome) -> list[str]:
+        lines = report.outcome_lines(outcome)
+        for line in lines:
+            self._term.say(line)
+        latest = self._term.saver.latest
+        return lines + [f"not exact: {caveat}" for caveat in (latest.manifest.inexact_because if latest else ())]
+
+    def _recovery(self, outcome: Outcome) -> Recovery:
+        latest = self._term.saver.latest
+        caveats = latest.manifest.inexact_because if latest is not None else ()
+        step = latest.manifest.step if latest is not None else 0
+        notes = tuple(filter(None, (outcome.problem, *caveats)))
+        finished = outcome.finished_step if outcome.steps_lost else step
+        return Recovery(finished, step, outcome.steps_lost, latest.path.name if latest else None, not caveats, notes)
+
+    def _open_report(self, diagnosis: Diagnosis) -> Report:
+        """Leave the traceback files and a first report now, in case the agent does not live through the rescue."""
+        verdict, run, number = diagnosis.verdict, self._job.run, self._attempt.number
+        found = Report(number, verdict.root_cause, verdict.victims, verdict.others, diagnosis.waiting)
+        if (line := report.bystanders_text(found)) is not None:
+            self._term.say(line)
+        root, age = verdict.root_cause, time.monotonic() - diagnosis.began_at
+        run.event(
+            "failure", number, root.message, rank=root.rank, kind=root.kind, step=root.step, host=root.host, age=age
+        )
+        self._publish(found, [], final=False)
+        return found
+
+    def _publish(self, found: Report, lines: list[str], final: bool = True) -> None:
+        run, crew, reported = self._job.run, self._attempt.crew, Reported(found, tuple(lines))
+        self._group.tell_others(reported)
+        self._station.obey(reported)
+        if not any(peer.silent for peer in crew.roster):
+            run.write_report(found, lines)
+            for failure in found.failures:
+                if crew.members[failure.rank].lost:
+                    path = run.error_file(found.attempt, failure.rank)
+                    run.later(functools.partial(write_if_missing, path, failure.as_fault()))
+        elif final:  # the other side of a broken link has a report too, and the side that goes on has the last word
+            run.write_report(found, lines, replace=False)
+            self._unconfirmed = reported

@@ -1,0 +1,124 @@
+"""Agents on the hosts of a lab, all running `scripts/elastic.py` on one shared directory."""
+
+import contextlib
+import fcntl
+import json
+import os
+import signal
+from collections import defaultdict
+
+from harness import SCRIPTS, Job, manifest
+from lab import Etcd, Lab, follow
+
+SAMPLES = 72
+
+
+class Fleet(contextlib.ExitStack):
+    def __init__(self, directory, nnodes, backend="etcd3", flags=(), script="elastic.py", ipv6=False, **config):
+        super().__init__()
+        self.directory, self.jobs, self.script = directory, {}, script
+        self.config = {"out": str(directory), "samples": SAMPLES, **config}
+        self.flags = [f"--nnodes={nnodes}", f"--rdzv-backend={backend}", "--rdzv-id=job", "--node-timeout=4", *flags]
+        self.lab = self.enter_context(Lab(directory / "lab", ipv6))
+        (directory / "notes.jsonl").touch()
+        self._gate = self.enter_context(open(directory / "gate", "w"))  # noqa: SIM115
+        fcntl.flock(self._gate, fcntl.LOCK_EX)
+        if backend == "etcd3":
+            ports = [(2379 + 10 * n, 2380 + 10 * n) for n in range(3)]
+            self.etcd = self.enter_context(Etcd(directory / "lab", ports, self.lab.switch))
+            self.flags.append(f"--rdzv-endpoint={self.etcd.endpoints}")
+
+    def start(self, *names, flags=(), run_dir="run", env=None):
+        for name in names:
+            arguments = [*self.flags, *([f"--run-dir={run_dir}"] if run_dir else []), *flags]
+            arguments += [SCRIPTS / self.script, json.dumps(self.config)]
+            job = Job(
+                self.directory,
+                arguments,
+                prefix=self.lab.host(name).prefix,
+                env={"GLOO_SOCKET_IFNAME": None, **(env or {})},
+            )
+            self.jobs[name] = self.enter_context(job)
+
+    def output(self):
+        return "".join(f"--- {name}\n{job.stderr()}" for name, job in self.jobs.items())
+
+    def await_note(self, after=0, **fields):
+        """The first note of any rank that has these values."""
+        line = follow(self.directory / "notes.jsonl", lambda line: fields.items() <= json.loads(line).items(), after)
+        assert line, f"no note with {fields}:\n{self.output()}"
+        return json.loads(line)
+
+    def await_said(self, name, text, times=1):
+        seen = iter(range(times - 1, -1, -1))
+        assert follow(self.jobs[name].stderr_path, lambda line: text in line and not next(seen)), self.output()
+
+    def await_training(self, attempt, ranks, steps=3):
+        note = self.await_note(attempt=attempt, done=steps)
+        assert note["ranks"] == ranks, self.output()
+
+    def host_of(self, rank, attempt=0):
+        return self.await_note(attempt=attempt, rank=rank)["host"]
+
+    def open_gate(self):
+        fcntl.flock(self._gate, fcntl.LOCK_UN)
+
+    def kill(self, name, silently=False):
+        """The agent first, so that it cannot report its workers' deaths."""
+        if silently:
+            self.lab.cut(name)
+        job = self.jobs.pop(name)
+        for pid in (job.process.pid, *job.processes()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        job.process.wait()
+
+    def leave(self, name, status):
+        result = self.jobs[name].wait()
+        assert result.status == status, self.output()
+        assert not self.jobs.pop(name).processes()
+        return result
+
+    def finish(self, status=0):
+        """Let the script end with its epoch. Every agent that is left must have this status."""
+        (self.directory / "finish").touch()
+        self.open_gate()
+        return {name: self.leave(name, status) for name in list(self.jobs)}
+
+    def notes(self):
+        return [json.loads(line) for line in (self.directory / "notes.jsonl").read_text().splitlines()]
+
+    def report(self, attempt):
+        return json.loads((self.directory / f"run/failures/attempt-{attempt}/report.json").read_text())
+
+    def checkpoints(self):
+        return {
+            path.parent.name: manifest(path.parent) for path in self.directory.glob("run/checkpoints/*/manifest.json")
+        }
+
+    def starts(self):
+        """The checkpoint that each attempt began from."""
+        records = {int(path.stem[8:]): path.read_text() for path in self.directory.glob("run/attempts/attempt-*.json")}
+        return {attempt: json.loads(text)["checkpoint"] for attempt, text in records.items() if text}
+
+    def steps_lost(self):
+        lost, finished = 0, 0
+        for attempt in sorted({note["attempt"] for note in self.notes()}):
+            notes = [note for note in self.notes() if note["attempt"] == attempt]
+            if starts := {note["start"] for note in notes if "start" in note}:
+                (start,) = starts
+                lost, finished = lost + max(0, finished - start), start
+            finished = max([finished, *(note["step"] for note in notes if "done" in note)])
+        return lost
+
+    def check_training(self, lost=0):
+        """The steps that were kept saw each sample once in each epoch, and all ranks ended with the same weights."""
+        notes, steps, epochs = self.notes(), defaultdict(dict), defaultdict(list)
+        for note in (note for note in notes if "samples" in note):
+            steps[note["step"]].setdefault(note["attempt"], []).append(note)
+        for tries in steps.values():
+            for note in tries[max(tries)]:
+                epochs[note["epoch"]] += note["samples"]
+        assert len(epochs) >= 2 and all(sorted(seen) == list(range(SAMPLES)) for seen in epochs.values()), self.output()
+        assert len({note["weights"] for note in notes if "weights" in note}) == 1
+        assert self.steps_lost() == lost, self.output()
