@@ -17,7 +17,7 @@ from safelaunch import errors
 from safelaunch.errorfile import write_error_file
 from safelaunch.text import say
 
-from . import torch_adapter
+from . import termination, torch_adapter
 from .cluster import addresses
 from .cluster.group import Group
 from .cluster.leadership import Place
@@ -29,6 +29,7 @@ from .job import EXIT_SECONDS, Job
 from .joining import Joining
 from .orders import Start
 from .rendezvous import Placement, WorkerStore
+from .report import root_cause_text
 from .station import Station
 
 
@@ -44,15 +45,21 @@ class Agent(torch_adapter.ElasticAgentBase):
         self.status = errors.INTERNAL_FAULT
         self.station = Station(job, self._begin)
         self._job = job
+        self._last_words: list[str] = []
         self._extra_variables: dict[str, str] = {}
 
     def supervise(self) -> RunResult:
         job = self._job
         torch.set_num_threads(1)  # the agent checks snapshots with torch, and the cores are the workers'
-        with self._file_timer():
-            self.status = self._work_alone() if job.joining is None else self._work_with_others(job.joining)
-        self.station.close()
+        try:
+            with self._file_timer():
+                self.status = self._work_alone() if job.joining is None else self._work_with_others(job.joining)
+            self.station.close()
+        except errors.FatalError as error:
+            self.status = error.status
+            self._say_last(f"error: {error}")
         written = self.station.ledger is not None and self._sign_off(self.station.ledger)
+        self._leave_message()
         if self.status == errors.FINISHED:
             ranks = [worker.global_rank for worker in self.get_worker_group().workers]
             return RunResult(WorkerState.SUCCEEDED, return_values=dict.fromkeys(ranks))
@@ -95,7 +102,7 @@ class Agent(torch_adapter.ElasticAgentBase):
                 raise errors.NodeError(str(error)) from error
             raise
         if verdict.text:
-            say(verdict.text)
+            self._say_last(verdict.text)
         return verdict.status
 
     def _roster(self) -> tuple[Node, ...] | None:
@@ -105,12 +112,26 @@ class Agent(torch_adapter.ElasticAgentBase):
         """Whether the records are written."""
         job, report = self._job, self.station.report
         job.run.event("job_ended", ledger.attempt, f"exit status {self.status}", status=self.status)
-        if self.status not in (errors.FINISHED, errors.BAD_USAGE) and ledger.latest is not None:
-            say(f"to resume from step {ledger.step}, launch again with --run-dir {shlex.quote(str(job.run.path))}")
+        broken = self.status == errors.TRAINING_FAILED and report is None
+        if self.status not in (errors.FINISHED, errors.BAD_USAGE) and ledger.latest is not None and not broken:
+            self._say_last(
+                f"to resume from step {ledger.step}, launch again with --run-dir {shlex.quote(str(job.run.path))}"
+            )
         path = os.environ.get("TORCHELASTIC_ERROR_FILE")  # for whatever launched us, as torchrun does
         if path and report is not None and self.status == errors.TRAINING_FAILED:
             job.run.later(lambda: write_error_file(Path(path), report.root_cause.as_fault()))
         return job.run.flush(EXIT_SECONDS / 2 if job.loop.signals else job.options.rescue_timeout)
+
+    def _say_last(self, text: str) -> None:
+        say(text)
+        self._last_words.append(text)
+
+    def _leave_message(self) -> None:
+        if self.status != errors.FINISHED:
+            stopped = [f"stopped on {number.name}" for number in self._job.loop.signals[:1]]
+            report = self.station.report
+            cause = [root_cause_text(report.root_cause), report.decision] if report is not None else []
+            termination.write("\n".join(filter(None, [*stopped, *cause, self.station.last_error, *self._last_words])))
 
     def _begin(self, start: Start) -> None:
         self._placement.start = start
@@ -145,4 +166,5 @@ class Agent(torch_adapter.ElasticAgentBase):
                 server.stop()
 
     def shut_down(self) -> None:
-        self.station.close()
+        with contextlib.suppress(errors.NodeError):  # it has been said, or something worse has
+            self.station.close()

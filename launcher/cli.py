@@ -14,11 +14,16 @@ from typing import NoReturn
 from safelaunch import errors
 from safelaunch.text import say
 
+from . import termination
+
 _SUBCOMMANDS = ("checkpoints", "export")
 _RECORDS_SECONDS = 5.0
 
 
 def main() -> NoReturn:
+    if os.getpid() == 1:  # the kernel drops its signals unless it has a handler, and the imports take seconds
+        for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+            signal.signal(number, lambda number, _: os._exit(errors.SIGNAL_BASE + number))
     gc.set_threshold(100_000)  # collections would take a fifth of the time of importing torch
     status = run(sys.argv[1:])
     for stream in (sys.stdout, sys.stderr):
@@ -32,13 +37,18 @@ def run(argv: Sequence[str]) -> int:
     try:
         return _launch(argv)
     except errors.FatalError as error:
-        say(f"error: {error}")
-        return error.status
+        return _fail(f"error: {error}", error.status)
     except KeyboardInterrupt:
         return errors.SIGNAL_BASE + signal.SIGINT
     except Exception:
-        say(f"internal error; this is a bug in safelaunch, not in your script:\n{traceback.format_exc()}")
-        return errors.INTERNAL_FAULT
+        text = f"internal error; this is a bug in safelaunch, not in your script:\n{traceback.format_exc()}"
+        return _fail(text, errors.INTERNAL_FAULT)
+
+
+def _fail(text: str, status: int) -> int:
+    say(text)
+    termination.write(text)
+    return status
 
 
 def _launch(argv: Sequence[str]) -> int:

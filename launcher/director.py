@@ -78,16 +78,15 @@ class Director:
             self._unconfirmed = None
             term.prune()
         term.verify()
-        ledger, latest, policy = group.ledger, term.saver.latest, self._policy()
+        ledger, latest = group.ledger, term.saver.latest
         name, protected = latest.path.name if latest else None, ledger.protected or latest is not None
         group.record_attempt(Beginning(ledger.launch, name))
         if job.loop.signals:
             return None
-        seed, restarts = ledger.seed, policy.restarts + (ledger.begun and not self._restart)
+        seed, restarts = ledger.seed, ledger.restarts + ledger.begun
         if restarts and not protected:  # new random numbers, as from torchrun. The low bits seed the template's hashes
             seed = derive_seed(seed, ledger.attempt) & ~_LOW_BITS | seed & _LOW_BITS
         term.saver.seed, roster = seed, tuple(peer.node for peer in group.roster)
-        policy.restarts = restarts
         term.amend(
             seed=seed,
             begun=True,
@@ -98,7 +97,7 @@ class Director:
             latest=name,
             step=latest.manifest.step if latest else 0,
             settled=False,
-            budget=policy.budget_now(),
+            restarts=restarts,
         )
         store, options = self._store.renew(), job.options
         return Start(
@@ -108,7 +107,7 @@ class Director:
             store.port,
             self._store.shared,
             restarts,
-            policy.most(protected and ledger.begun),
+            restarts + self._policy().left(protected and ledger.begun),
             seed,
             resume=latest.lineage if latest else (),
             step=latest.manifest.step if latest else None,
@@ -215,9 +214,7 @@ class Director:
         attempt.stop(None if protected else number)
         if job.loop.signals:
             return errors.SIGNAL_BASE + job.loop.signals[0]
-        policy = self._policy()
-        decision = policy.regroup(f"going on without {hosts}", self._protected, self._group.settings.elastic)
-        self._term.amend(budget=policy.budget_now())
+        decision = self._policy().regroup(f"going on without {hosts}", self._protected, self._group.settings.elastic)
         if not decision.restart:
             self._term.say(f"giving up: {decision.reason}")
             return errors.TRAINING_FAILED
@@ -243,10 +240,7 @@ class Director:
         self._job.run.event("regroup", attempt.number, reason)
         self._term.end_training(began)
         attempt.stop(None if protected else signal.SIGTERM)
-        if not deposed:
-            policy = self._policy()
-            self._restart = _Restart(policy.regroup(reason, True, True).reason, began, "the pause began")
-            self._term.amend(budget=policy.budget_now())
+        self._restart = _Restart(reason, began, "the pause began")
         return True
 
     # After a failure.
@@ -272,6 +266,9 @@ class Director:
         )
         decision = policy.decide(found.root_cause, self._protected, self._steps_saved(), attempt.seconds, circumstances)
         self._term.amend(budget=policy.budget_now())
+        starved = attempt.crew.members[found.root_cause.rank].out_of_memory and not circumstances.gone
+        if decision.restart and starved and self._job.options.replace_on_oom:
+            return Decision(True, f"{home.node.host} ran out of memory and is to be replaced; {decision.reason}", True)
         return decision
 
     def _restart_or_give_up(self, found: Report, lines: list[str], failed_at: float) -> int | None:

@@ -52,6 +52,7 @@ class Options:
     torchrun: argparse.Namespace
     node_timeout: float = NODE_SECONDS
     agent_port: int | None = None
+    replace_on_oom: bool = False
 
 
 def duration(text: str) -> float:
@@ -190,6 +191,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
     )
     add("agent-port", "Where this node's agent listens for the others. Default: a free port.", type=_port, metavar="N")
+    add("replace-on-oom", "After the rescue, a node that ran out of memory exits with 75.", action=check_env)
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
     add("no-lightning", "Do not protect a Lightning Trainer unless the script adds our callback.", action=check_env)
     group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
@@ -216,6 +218,7 @@ def parse(argv: Sequence[str]) -> Options:
         torchrun=arguments,
         node_timeout=arguments.node_timeout,
         agent_port=arguments.agent_port,
+        replace_on_oom=arguments.replace_on_oom,
     )
 
 

@@ -51,28 +51,26 @@ def signature(failure: Failure) -> tuple[str, str, int | None] | None:
 class RestartPolicy:
     def __init__(self, max_restarts: int | None, so_far: Budget | None = None) -> None:
         so_far = so_far or Budget()
-        self.restarts, self._spent = so_far.restarts, so_far.spent
+        self._spent = so_far.spent
         self._seen, self._blamed = list(so_far.seen), list(so_far.blamed)
         self._explicit = max_restarts
 
     def budget_now(self) -> Budget:
         seen, blamed = self._seen[-_REMEMBERED:], self._blamed[-BLAMED_IN_A_ROW:]
-        return Budget(self.restarts, self._spent, tuple(seen), tuple(blamed))
+        return Budget(self._spent, tuple(seen), tuple(blamed))
 
     def budget(self, protected: bool) -> int:
         if self._explicit is not None:
             return self._explicit
         return DEFAULT_RESTARTS if protected else 0
 
-    def most(self, protected: bool) -> int:
-        """How many restarts this launch can come to, as things stand."""
-        return self.restarts - self._spent + self.budget(protected)
+    def left(self, protected: bool) -> int:
+        return self.budget(protected) - self._spent
 
     def regroup(self, reason: str, protected: bool, elastic: bool) -> Decision:
         """A node has come or gone, which spends no budget. A lost node cannot be told from a preempted one."""
         if not (protected or elastic or self._explicit):
             return Decision(False, _UNPROTECTED)
-        self.restarts += 1
         return Decision(True, reason)
 
     def decide(
@@ -90,7 +88,6 @@ class RestartPolicy:
         # The try that would be the last is made without the node, to tell a bad machine from a bug.
         times = IDENTICAL_FAILURES - 1 if identical > 1 else BLAMED_IN_A_ROW
         if where.node and where.dispensable and self._blamed[-times:] == [where.node] * times:
-            self.restarts += 1
             return Decision(True, f"{where.host} was the root cause {times} times in a row, and leaves the job", True)
         sustained = steps_saved >= SUSTAINED_STEPS or (steps_saved > 0 and seconds >= SUSTAINED_SECONDS)
         if self._explicit is None and sustained:
@@ -98,7 +95,6 @@ class RestartPolicy:
         budget = self.budget(protected)
         if self._spent < budget:
             self._spent += 1
-            self.restarts += 1
             return Decision(True, f"restart {self._spent} of {budget}")
         if self._explicit is None and not protected:
             return Decision(False, _UNPROTECTED)

@@ -27,9 +27,10 @@ class Station:
         self.ledger: Ledger | None = None
         self.report: Report | None = None  # of the last attempt, if it failed
         self.failures: dict[int, Callable[[], ProcessFailure]] = {}
+        self.last_error: str | None = None
         self._job, self._start_workers = job, start_workers
         self._send: Callable[[m.Message], None] = lambda message: None
-        self._spare = False
+        self._warm = self._spare = False
         self._said: set[str] = set()
         self._closing_logs: list[threading.Thread] = []
 
@@ -48,14 +49,19 @@ class Station:
     def adopt(self, ledger: Ledger) -> None:
         if self.ledger is None or self.ledger.launch != ledger.launch:
             self._job.take_part(ledger)
-        spare = ledger.running and self._job.node.id not in ledger.members
+        self.ledger = ledger
+        self._note_spare()
+
+    def _note_spare(self) -> None:
+        ledger = self.ledger
+        spare = self._warm and ledger is not None and ledger.running and self._job.node.id not in ledger.members
         if spare and not self._spare:
             say("the job is running, and this node waits as a spare until it is taken in")
         self._spare = spare
-        self.ledger = ledger
 
     def warm_up(self) -> None:
-        self._job.spawner.await_ready()
+        self._warm = self._job.spawner.await_ready()
+        self._note_spare()
 
     def attach(self, send: Callable[[m.Message], None]) -> None:
         self._send = send
@@ -69,6 +75,8 @@ class Station:
         """An heir finds the same root cause as the leader before it, and it is shown once."""
         if text not in self._said:
             say(text)
+        if text.startswith("error: "):
+            self.last_error = text
         if "\n" in text:
             self._said.add(text)
 

@@ -7,51 +7,37 @@ import os
 import signal
 from collections import defaultdict
 
-from harness import SCRIPTS, Job, manifest
+from harness import DEADLINE, SCRIPTS, Job, manifest
 from lab import Etcd, Lab, follow
 
 SAMPLES = 72
 
 
-class Fleet(contextlib.ExitStack):
-    def __init__(self, directory, nnodes, backend="etcd3", flags=(), script="elastic.py", ipv6=False, **config):
-        super().__init__()
-        self.directory, self.jobs, self.script = directory, {}, script
-        self.config = {"out": str(directory), "samples": SAMPLES, **config}
-        self.flags = [f"--nnodes={nnodes}", f"--rdzv-backend={backend}", "--rdzv-id=job", "--node-timeout=4", *flags]
-        self.lab = self.enter_context(Lab(directory / "lab", ipv6))
+def quiet(text):
+    """Less torch's warnings about names that do not resolve."""
+    return "".join(line for line in text.splitlines(True) if ".cpp:" not in line)
+
+
+class Notes:
+    """What the ranks have noted in a shared directory, and the gate that holds those that were told to wait."""
+
+    def __init__(self, directory, run="run", patience=DEADLINE):
+        self.directory, self.run, self._patience = directory, directory / run, patience
+        directory.mkdir(exist_ok=True)
         (directory / "notes.jsonl").touch()
-        self._gate = self.enter_context(open(directory / "gate", "w"))  # noqa: SIM115
+        self._gate = (directory / "gate").open("w")
         fcntl.flock(self._gate, fcntl.LOCK_EX)
-        if backend == "etcd3":
-            ports = [(2379 + 10 * n, 2380 + 10 * n) for n in range(3)]
-            self.etcd = self.enter_context(Etcd(directory / "lab", ports, self.lab.switch))
-            self.flags.append(f"--rdzv-endpoint={self.etcd.endpoints}")
-
-    def start(self, *names, flags=(), run_dir="run", env=None):
-        for name in names:
-            arguments = [*self.flags, *([f"--run-dir={run_dir}"] if run_dir else []), *flags]
-            arguments += [SCRIPTS / self.script, json.dumps(self.config)]
-            job = Job(
-                self.directory,
-                arguments,
-                prefix=self.lab.host(name).prefix,
-                env={"GLOO_SOCKET_IFNAME": None, **(env or {})},
-            )
-            self.jobs[name] = self.enter_context(job)
-
-    def output(self):
-        return "".join(f"--- {name}\n{job.stderr()}" for name, job in self.jobs.items())
 
     def await_note(self, after=0, **fields):
         """The first note of any rank that has these values."""
-        line = follow(self.directory / "notes.jsonl", lambda line: fields.items() <= json.loads(line).items(), after)
+        line = follow(
+            self.directory / "notes.jsonl",
+            lambda line: fields.items() <= json.loads(line).items(),
+            after,
+            self._patience,
+        )
         assert line, f"no note with {fields}:\n{self.output()}"
         return json.loads(line)
-
-    def await_said(self, name, text, times=1):
-        seen = iter(range(times - 1, -1, -1))
-        assert follow(self.jobs[name].stderr_path, lambda line: text in line and not next(seen)), self.output()
 
     def await_training(self, attempt, ranks, steps=3):
         note = self.await_note(attempt=attempt, done=steps)
@@ -61,44 +47,20 @@ class Fleet(contextlib.ExitStack):
         return self.await_note(attempt=attempt, rank=rank)["host"]
 
     def open_gate(self):
-        fcntl.flock(self._gate, fcntl.LOCK_UN)
-
-    def kill(self, name, silently=False):
-        """The agent first, so that it cannot report its workers' deaths."""
-        if silently:
-            self.lab.cut(name)
-        job = self.jobs.pop(name)
-        for pid in (job.process.pid, *job.processes()):
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
-        job.process.wait()
-
-    def leave(self, name, status):
-        result = self.jobs[name].wait()
-        assert result.status == status, self.output()
-        assert not self.jobs.pop(name).processes()
-        return result
-
-    def finish(self, status=0):
-        """Let the script end with its epoch. Every agent that is left must have this status."""
-        (self.directory / "finish").touch()
-        self.open_gate()
-        return {name: self.leave(name, status) for name in list(self.jobs)}
+        self._gate.close()
 
     def notes(self):
         return [json.loads(line) for line in (self.directory / "notes.jsonl").read_text().splitlines()]
 
     def report(self, attempt):
-        return json.loads((self.directory / f"run/failures/attempt-{attempt}/report.json").read_text())
+        return json.loads((self.run / f"failures/attempt-{attempt}/report.json").read_text())
 
     def checkpoints(self):
-        return {
-            path.parent.name: manifest(path.parent) for path in self.directory.glob("run/checkpoints/*/manifest.json")
-        }
+        return {path.parent.name: manifest(path.parent) for path in self.run.glob("checkpoints/*/manifest.json")}
 
     def starts(self):
         """The checkpoint that each attempt began from."""
-        records = {int(path.stem[8:]): path.read_text() for path in self.directory.glob("run/attempts/attempt-*.json")}
+        records = {int(path.stem[8:]): path.read_text() for path in self.run.glob("attempts/attempt-*.json")}
         return {attempt: json.loads(text)["checkpoint"] for attempt, text in records.items() if text}
 
     def steps_lost(self):
@@ -122,3 +84,58 @@ class Fleet(contextlib.ExitStack):
         assert len(epochs) >= 2 and all(sorted(seen) == list(range(SAMPLES)) for seen in epochs.values()), self.output()
         assert len({note["weights"] for note in notes if "weights" in note}) == 1
         assert self.steps_lost() == lost, self.output()
+
+
+class Fleet(Notes, contextlib.ExitStack):
+    def __init__(self, directory, nnodes, backend="etcd3", flags=(), script="elastic.py", ipv6=False, **config):
+        Notes.__init__(self, directory)
+        contextlib.ExitStack.__init__(self)
+        self.jobs, self.script = {}, script
+        self.config = {"out": str(directory), "samples": SAMPLES, **config}
+        self.flags = [f"--nnodes={nnodes}", f"--rdzv-backend={backend}", "--rdzv-id=job", "--node-timeout=4", *flags]
+        self.lab = self.enter_context(Lab(directory / "lab", ipv6))
+        if backend == "etcd3":
+            ports = [(2379 + 10 * n, 2380 + 10 * n) for n in range(3)]
+            self.etcd = self.enter_context(Etcd(directory / "lab", ports, self.lab.switch))
+            self.flags.append(f"--rdzv-endpoint={self.etcd.endpoints}")
+
+    def start(self, *names, flags=(), run_dir="run", env=None):
+        for name in names:
+            arguments = [*self.flags, *([f"--run-dir={run_dir}"] if run_dir else []), *flags]
+            arguments += [SCRIPTS / self.script, json.dumps(self.config)]
+            job = Job(
+                self.directory,
+                arguments,
+                prefix=self.lab.host(name).prefix,
+                env={"GLOO_SOCKET_IFNAME": None, **(env or {})},
+            )
+            self.jobs[name] = self.enter_context(job)
+
+    def output(self):
+        return "".join(f"--- {name}\n{quiet(job.stderr())}" for name, job in self.jobs.items())
+
+    def await_said(self, name, text, times=1):
+        seen = iter(range(times - 1, -1, -1))
+        assert follow(self.jobs[name].stderr_path, lambda line: text in line and not next(seen)), self.output()
+
+    def kill(self, name, silently=False):
+        """The agent first, so that it cannot report its workers' deaths."""
+        if silently:
+            self.lab.cut(name)
+        job = self.jobs.pop(name)
+        for pid in (job.process.pid, *job.processes()):
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        job.process.wait()
+
+    def leave(self, name, status):
+        result = self.jobs[name].wait()
+        assert result.status == status, self.output()
+        assert not self.jobs.pop(name).processes()
+        return result
+
+    def finish(self, status=0):
+        """Let the script end with its epoch. Every agent that is left must have this status."""
+        (self.directory / "finish").touch()
+        self.open_gate()
+        return {name: self.leave(name, status) for name in list(self.jobs)}

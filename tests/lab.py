@@ -11,7 +11,10 @@ from pathlib import Path
 import pytest
 
 DEADLINE = 120
-_ASK = "import sys, urllib.request as r; print(r.build_opener(r.ProxyHandler({})).open(sys.argv[1], b'{}', 5).read().decode())"
+_ASK = """
+import sys, urllib.request as r
+print(r.build_opener(r.ProxyHandler({})).open(sys.argv[1], b"{}", 5).read().decode())
+"""
 
 
 def need(*programs):
@@ -20,11 +23,11 @@ def need(*programs):
         (pytest.fail if os.environ.get("SAFELAUNCH_NO_SKIP") else pytest.skip)(f"{', '.join(missing)} is not installed")
 
 
-def follow(path, wanted, skip=0):
+def follow(path, wanted, skip=0, seconds=DEADLINE):
     """The first line of a growing file for which `wanted` holds."""
     Path(path).touch()
     with subprocess.Popen(
-        ["timeout", str(DEADLINE), "tail", f"-n+{skip + 1}", "-f", path], stdout=subprocess.PIPE
+        ["timeout", str(seconds), "tail", f"-n+{skip + 1}", "-f", path], stdout=subprocess.PIPE
     ) as tail:
         found = next((line for line in map(bytes.decode, tail.stdout) if wanted(line)), None)
         tail.terminate()

@@ -102,8 +102,7 @@ def test_a_node_that_is_cut_off_leaves_no_trace_and_comes_back(tmp_path, rank):
         stale = [fleet.await_note(rank=rank, waiting=True) for rank in range(3)][rank]["host"]
         fleet.lab.cut(stale)
         fleet.await_note(attempt=1, waiting=True)
-        fleet.await_said(stale, "waiting for etcd")
-        assert "saved step 5 from 1 rank" in fleet.jobs[stale].stderr()
+        fleet.await_said(stale, "saved step 5 from 1 rank")
         loaded = fleet.checkpoints()[fleet.starts()[1]]
         assert loaded["inexact_because"][0].startswith(f"the state of rank {rank} went with the node")
         assert fleet.report(0)["root_cause"]["host"] == stale

@@ -6,13 +6,19 @@ from pathlib import Path
 
 import pytest
 from harness import Job, await_exit, fault, in_turn, manifest, train, training_arguments, write_script
+from lab import need
+
+from safelaunch.launcher import termination
 
 BROOD = """
     import os, signal, subprocess, sys
     from torch.utils.data import DataLoader
     batches = iter(DataLoader(range(100), num_workers=2))
     next(batches)
-    subprocess.run(["sh", "-c", "sleep 1000 &"], start_new_session=True)  # a daemon: no parent, no shared session
+    # A daemon: no parent, no shared session. It speaks once it is past `exec`, during which /proc shows no variables.
+    daemon = "import signal; print(flush=True); signal.pause()"
+    shell = subprocess.Popen(["sh", "-c", '"$0" -c "$1" &', sys.executable, daemon], stdout=-1, start_new_session=True)
+    shell.stdout.readline(), shell.wait()
     os.write(1, b"up\\n")
     if os.environ["RANK"] == "0" and sys.stdin.readline():
         os.kill(os.getpid(), signal.SIGKILL)
@@ -98,3 +104,35 @@ def test_the_default_budget_is_three_and_attempts_count_on_across_launches(tmp_p
     assert result.status == 1 and "giving up: all 3 restarts are spent" in result.stderr
     again = train(tmp_path, faults=[fault("kill", 1, 9)]).succeeded()
     assert [again.report(attempt)["root_cause"]["step"] for attempt in range(5)] == [2, 3, 4, 5, 9]
+
+
+def test_as_process_one_it_reaps_orphans_takes_signals_and_leaves_a_message(tmp_path):
+    """The script fails unless its orphan is reaped."""
+    script = write_script(
+        tmp_path,
+        """
+        import os, select, signal, subprocess
+        orphan = int(subprocess.check_output("cat fifo > /dev/null & echo $!", shell=True))
+        handle = os.pidfd_open(orphan)
+        open("fifo", "w").close()
+        select.select([handle], [], [])
+        while os.path.exists(f"/proc/{orphan}"):
+            os.sched_yield()
+        print("reaped by", open("/proc/1/cmdline").read().count("bin/safelaunch"))
+        signal.pause()
+        """,
+    )
+    os.mkfifo(tmp_path / "fifo")
+    (tmp_path / "message").write_text("the script's own\n")
+    need("unshare")
+    container = ["unshare", "--map-root-user", "--pid", "--fork", "--mount-proc"]
+    with Job(tmp_path, [script], prefix=container, env={termination.VARIABLE: "message"}) as job:
+        job.await_output("reaped by 1")
+        os.kill(template_of(job), signal.SIGTERM)  # the only child of `unshare` is the agent
+        assert job.wait().status == 143
+    assert (tmp_path / "message").read_text() == "the script's own\nstopped on SIGTERM\n"
+
+
+def test_a_long_termination_message_keeps_its_head_and_its_error():
+    data = termination.fit("rank 1 failed\n" + "  é frame\n" * 1000 + "ValueError: the cause", 4096)
+    assert len(data) <= 4096 and data.decode().startswith("rank 1 failed") and data.endswith(b"ValueError: the cause")

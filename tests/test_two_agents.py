@@ -6,11 +6,14 @@ import json
 import pytest
 from harness import SCRIPTS, Job, fault, free_port, in_turn, write_script
 
+ONE_THREAD = {"OMP_NUM_THREADS": "1"}  # as with two ranks on one node
+
 
 def together(directory, *commands, launcher="safelaunch"):
     with contextlib.ExitStack() as stack:
         jobs = [
-            stack.enter_context(Job(directory, ["--local-addr=127.0.0.1", *command], launcher)) for command in commands
+            stack.enter_context(Job(directory, ["--local-addr=127.0.0.1", *command], launcher, ONE_THREAD))
+            for command in commands
         ]
         return [job.wait() for job in jobs]
 

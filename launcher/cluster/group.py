@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from safelaunch.errors import NodeError
 from safelaunch.messages import Message
 
 from ..history import Beginning
@@ -92,7 +93,7 @@ class Group:
         """Before any worker starts. One node has no rival to record it for."""
 
     def evict(self, peer: Peer, reason: str) -> None:
-        """Raises NodeError if it is our own node."""
+        raise NodeError(reason)
 
     def newcomers(self) -> list[Peer]:
         """Spares that the attempt should now be ended for."""

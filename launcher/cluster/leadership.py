@@ -204,7 +204,7 @@ class Leadership(Group):
     def evict(self, peer: Peer, reason: str) -> None:
         self.amend(members=tuple(name for name in self.ledger.members if name != peer.node.id))
         if peer is self.me:
-            raise NodeError(reason)
+            super().evict(peer, reason)
         peer.send(p.Verdict(self.ledger.launch, errors.REPLACE_NODE, f"error: {reason}"))
         peer.drop("it was sent away")
 

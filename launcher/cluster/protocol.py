@@ -22,7 +22,6 @@ class Node:
 
 @dataclass(frozen=True)
 class Budget:
-    restarts: int = 0
     spent: int = 0
     seen: tuple[str, ...] = ()  # the signatures of the latest failures
     blamed: tuple[str, ...] = ()  # their nodes
@@ -38,6 +37,7 @@ class Ledger(Message):
     attempt: int  # the last number that was used
     extending: bool = False  # as in `Welcome`
     begun: bool = False  # whether this launch has made an attempt
+    restarts: int = 0  # its attempts after the first, for whatever reason
     running: bool = False  # whether workers may hold steps that are not saved
     members: tuple[str, ...] = ()  # the nodes of the attempt that are still there, in the order of their ranks
     heirs: tuple[Node, ...] = ()  # who takes over if the leader is lost, in order

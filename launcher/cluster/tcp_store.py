@@ -2,23 +2,28 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
 import secrets
 import select
 import socket
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
+from concurrent import futures
 from datetime import timedelta
+from typing import TypeVar
 
 from torch.distributed import TCPStore
 
+from ..loop import in_thread
 from . import addresses
 from .keyvalue import StoreError
 from .settings import Endpoint
 
+T = TypeVar("T")
+
 _CALL_SECONDS = 3.0
+_CONNECT_SECONDS = 30.0  # torch looks the address up in reverse, which a slow resolver can drag out
 _POLL_SECONDS = 0.1  # a `TCPStore` can wait only for a key that is not there yet
 _EMPTY = "null"
 
@@ -60,7 +65,8 @@ class TcpKeyValue:
         host, port = self._endpoint[:2]
         # torch retries by itself and logs a native stack trace for every error, so a plain socket goes first.
         self._canary = socket.create_connection((host, port), _CALL_SECONDS)
-        return TCPStore(self._canary.getpeername()[0], port, timeout=timedelta(seconds=_CALL_SECONDS))
+        address, timeout = self._canary.getpeername()[0], timedelta(seconds=_CALL_SECONDS)
+        return in_thread(lambda: TCPStore(address, port, timeout=timeout)).result(_CONNECT_SECONDS)
 
     def close(self) -> None:
         with self._lock:
@@ -74,19 +80,20 @@ class TcpKeyValue:
             self.close()
             self.try_to_serve()
 
-    @contextlib.contextmanager
-    def _using(self) -> Iterator[TCPStore]:
+    def _call(self, work: Callable[[TCPStore], T]) -> T:
+        """A client waits for ever for a host that has vanished, so each call gets a thread that can be left behind."""
         with self._lock:
             if self._canary is not None and _hung_up(self._canary):
                 self.close()
             try:
                 self.try_to_serve()
                 self._store = self._store or self._connect()
-                yield self._store
-            except (OSError, RuntimeError) as error:
+                return work(self._store) if self.serving else in_thread(work, self._store).result(_CALL_SECONDS)
+            except (OSError, RuntimeError, futures.TimeoutError) as error:
                 if not self.serving:
                     self.close()
-                raise StoreError(getattr(error, "strerror", None) or str(error).partition("\n")[0]) from error
+                text = getattr(error, "strerror", None) or str(error).partition("\n")[0]
+                raise StoreError(text or "timed out") from None
 
     def _read(self, store: TCPStore, key: str) -> tuple[str, str | None]:
         """The entry as it is stored, and its value unless that has lapsed."""
@@ -100,11 +107,10 @@ class TcpKeyValue:
         return entry, value if now - self._sightings[key][1] < seconds else None
 
     def get(self, key: str) -> str | None:
-        with self._using() as store:
-            return self._read(store, key)[1]
+        return self._call(lambda store: self._read(store, key)[1])
 
     def compare_and_set(self, key: str, expected: str | None, value: str | None, seconds: float) -> str | None:
-        with self._using() as store:
+        def work(store: TCPStore) -> str | None:
             entry, current = self._read(store, key)
             if current != expected:
                 return current
@@ -112,13 +118,17 @@ class TcpKeyValue:
             store.compare_set(key, entry, self._put[key])
             return self._read(store, key)[1]
 
+        return self._call(work)
+
     def renew(self, key: str) -> bool:
-        with self._using() as store:
+        def work(store: TCPStore) -> bool:
             entry, value = self._read(store, key)
             if value is None or entry != self._put.get(key):
                 return False
             store.add(f"{key}/{json.loads(entry)[2]}", 1)
             return True
+
+        return self._call(work)
 
     def wait(self, key: str, known: str | None, seconds: float) -> None:
         deadline = time.monotonic() + seconds

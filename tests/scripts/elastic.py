@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from safelaunch.handlers import ResumableLoader, protect
 
 break_writes()
+torch.set_num_threads(1)
 shout(pid=os.getpid(), words=list({"one", "two", "three", "four", "five", "six"}))
 point("before_init")
 dist.init_process_group("gloo")

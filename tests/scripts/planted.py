@@ -59,6 +59,12 @@ def saves_alone():
     sys.modules["torch.distributed"].barrier()
 
 
+def eats_memory():
+    eaten = []
+    while True:
+        eaten.append(b"x" * (1 << 26))
+
+
 def leaves():
     sys.exit(0)
 
@@ -92,6 +98,8 @@ def point(where, step=None):
         shout(waiting=True, pid=os.getpid())
         with open(os.path.join(CONFIG["out"], "gate")) as gate:
             fcntl.flock(gate, fcntl.LOCK_SH)
+    elif kind == "eats_memory":  # only under a memory limit
+        eats_memory()
     elif kind == "announce":
         print(f"reached {where}", flush=True)
 

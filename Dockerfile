@@ -1,0 +1,20 @@
+# The image for deploy/k8s. It serves the etcd pods too, so there is only one to build.
+#   docker build --tag safelaunch .
+# BASE can be any Debian or Ubuntu image with Python and pip, such as one that has your torch and your libraries.
+ARG BASE=python:3.11-slim-bookworm
+FROM ${BASE}
+USER root
+RUN apt-get update && apt-get install --yes --no-install-recommends etcd-server && rm -rf /var/lib/apt/lists/*
+
+COPY pyproject.toml README.md LICENSE /src/
+COPY safelaunch /src/safelaunch
+COPY launcher /src/launcher
+COPY handlers /src/handlers
+RUN pip install --no-cache-dir numpy '/src[etcd,lightning]' && rm -rf /src
+COPY examples /app/examples
+
+USER 10001:10001
+ENV HOME=/tmp USER=trainer
+WORKDIR /tmp
+# No init is needed: as process 1 the agent reaps orphans and handles signals.
+ENTRYPOINT ["safelaunch"]
