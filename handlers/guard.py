@@ -17,7 +17,7 @@ from safelaunch.journal import Record
 from safelaunch.reader import Reader
 from safelaunch.saved import Saved
 
-from . import capture
+from . import capture, pulse, rehearsal
 from .devices import Devices
 from .large import ChangedError, LargeState
 from .link import Link, remark
@@ -92,9 +92,12 @@ class AgentGuard(Guard):
 
         self._mark(self._serial)
         agent.hold(self, self._serial, self._step)
+        self._rehearsal = rehearsal.current if call == 0 else None
+        if self._rehearsal is not None:
+            self._rehearsal.protected(slots, step, self._step)
 
     def _restore(self, checkpoint: Path) -> None:
-        with Reader(checkpoint, self._agent.rank) as reader:
+        with Reader(checkpoint, self._agent.rank) as reader, pulse.restoring(lambda: reader.bytes_read):
             self._saved = Saved.read(reader, self._agent.rank, self._agent.world_size)
             try:
                 self._state.restore(self._saved)
@@ -212,6 +215,8 @@ class AgentGuard(Guard):
             self._agent.copier.at_commit(self.call, before, step, self._state.large, record)
         self._agent.gate.leave(serial)
         self._agent.update_census()
+        if self._rehearsal is not None and step > before:
+            self._rehearsal.committed(self._state.slots, step, by_hand=type(self) is AgentGuard)
 
     def _send_inventory(self, serial: int) -> None:
         """Full digests are the evidence for replicas. Tensors can start equal and part later, so it is renewed."""
@@ -230,7 +235,7 @@ class AgentGuard(Guard):
         large.digests.update(digests)
         self._inventory = serial
         tie = max((slot.tie() for slot in self._state.slots), default=m.FREE)
-        self._agent.send(m.Inventory(self.call, serial, large.pieces, digests, tie))
+        self._agent.send(m.Inventory(self.call, serial, large.pieces, digests, tie, self._state.own_digests()))
 
     def why_dirty(self) -> str | None:
         if not self._commits:

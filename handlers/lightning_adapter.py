@@ -173,11 +173,17 @@ CONNECTORS = {
 }
 
 
-def choose_num_nodes(module: Any, choose: Callable[[object, int, object], int]) -> None:
-    """`choose(devices, num_nodes, strategy)` comes before the strategy is picked, which depends on it."""
+def choose_num_nodes(module: Any, choose: Callable[[bool, int, object], int | None]) -> None:
+    """`choose(one device, num_nodes, strategy)` comes before the strategy is picked. None leaves it all as it is."""
 
     def check(original: Any, connector: Any, devices: Any, num_nodes: Any) -> None:
-        original(connector, devices, choose(devices, num_nodes, connector._strategy_flag))
+        one = devices in (1, "1") or (isinstance(devices, list) and len(devices) == 1)
+        one = one or (devices == "auto" and connector._accelerator_flag == "cpu")
+        if (
+            nodes := choose(one, num_nodes, connector._strategy_flag)
+        ) is not None and connector._strategy_flag == "auto":
+            connector._strategy_flag = "ddp"  # also on one rank, or it would get no sampler that can be dealt again
+        original(connector, devices, nodes or num_nodes)
 
     wrap(getattr(module, CONNECTORS[module.__name__]), "_check_device_config_and_set_final_flags", check)
 

@@ -99,6 +99,9 @@ class TrainDataSlot(Slot):
     def capture_own(self) -> Any:
         return {number: passes.capture_own(self._at[number]) for number, passes in self._passes.items()}
 
+    def comparable(self) -> Any:
+        return {number: self._at[number].outline() for number in self._passes}
+
     def position(self, saved: Saved) -> None:
         """Once Lightning has made its loaders."""
         (self.mid_epoch, shared), own = saved.shared[self.name], saved.own.get(self.name, {})

@@ -62,6 +62,7 @@ class Hooks:
         self._callbacks = {c.state_key: c for c in trainer.callbacks if overrides(c, "state_dict")}
         self._savers = [callback for callback in plain if overrides(callback, "on_save_checkpoint")]
         self._loaders = [callback for callback in plain if overrides(callback, "on_load_checkpoint")]
+        self.saver_keys = {callback.state_key for callback in trainer.checkpoint_callbacks}
         self._hooked = bool(self._savers) or overrides(self._model, "on_save_checkpoint")
         self._added: dict[str, Any] = {}
         self._slow_calls = 0
@@ -141,6 +142,11 @@ class HooksSlot(StatefulSlot):
 
     def restore(self, saved: Saved) -> None:
         pass
+
+    def comparable(self) -> Any:
+        """Checkpoint callbacks remember files, whose folder is another in every run."""
+        state, savers = self.state(), self.target.saver_keys
+        return {**state, "callbacks": {key: found for key, found in state["callbacks"].items() if key not in savers}}
 
     def restore_early(self, saved: Saved) -> None:
         self.target.lazy = _dear_entries(saved)

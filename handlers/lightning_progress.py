@@ -114,5 +114,9 @@ class Progress:
 class ProgressSlot(StatefulSlot):
     note: str | None = None
 
+    def comparable(self) -> Any:
+        """The loops' counters are Lightning's own business. What they get wrong shows in all the rest."""
+        return {key: value for key, value in self.state().items() if key in ("epoch", "should_stop", "modes")}
+
     def caveat(self) -> str | None:
         return "\n".join(filter(None, (self.note, *sorted(self.target.caveats)))) or None

@@ -21,7 +21,7 @@ from safelaunch.errors import UsageError
 from safelaunch.journal import SLOTS, Journal
 from safelaunch.text import say
 
-from . import faults, torch_adapter
+from . import faults, rehearsal, torch_adapter
 from .copier import Copier
 from .gate import Gate
 from .pulse import Pulse
@@ -73,6 +73,7 @@ class Link:
         self._stopping = threading.Event()
         self._deferral: Deferral | None = None
         self.pulse = Pulse(self.send, lambda: self.gate.serial, lambda: self._restored)
+        rehearsal.begin(channel.socket, rank, self.world_size)
         threading.Thread(target=self._serve, name="safelaunch-control", daemon=True).start()
 
     def send(self, message: m.Message) -> None:

@@ -234,10 +234,18 @@ class LoaderSlot(Slot):
     def capture_own(self) -> Any:
         return self._tracker.passes.capture_own(self._tracker.position)
 
+    def drawn_from(self) -> Any:
+        return self._tracker.passes.drawn_from(self._tracker.position)
+
+    def comparable(self) -> Any:
+        return self._tracker.position.outline()
+
     def restore(self, saved: Saved) -> None:
         tracker = self._tracker
         shared, tracker.peeks = saved.shared[self.name]
         tracker.position = tracker.passes.restore(self.name, shared, saved.own.get(self.name), saved.resized)
+        if self.name in saved.borrowed:  # the other rank may have taken another slice of the same order
+            tracker.position.order = 0
         tracker.resuming = True
 
     def reapply(self, saved: Saved) -> None:

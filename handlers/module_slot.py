@@ -51,6 +51,12 @@ class ModuleSlot(StatefulSlot):
         # After a pass without gradients DDP skips its next broadcast of buffers, and so must a new one.
         return *self._captured, self._ddp is None or self._ddp.require_forward_param_sync
 
+    def comparable(self) -> Any:
+        return self._extras
+
+    def regroups_gradients(self) -> bool:
+        return self._ddp is not None and not self._ddp.find_unused_parameters
+
     def stale(self) -> str | None:
         return self.name if sum(map(len, self._tables)) != self._entries else None
 

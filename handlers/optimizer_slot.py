@@ -62,6 +62,10 @@ class OptimizerSlot(StatefulSlot):
             SPLIT_SETTINGS: True,
         }
 
+    def comparable(self) -> Any:
+        groups = [{**group, "params": None, "param_names": None} for group in self.target.param_groups]
+        return {**self.state(), "param_groups": groups}
+
     def is_large(self, tensor: torch.Tensor) -> bool:
         return is_raw(tensor)
 

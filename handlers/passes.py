@@ -42,6 +42,9 @@ class Pass:
     def take(self) -> None:
         self.taken += 1
 
+    def outline(self) -> dict[str, int]:
+        return {"epoch": self.epoch, "batches": self.taken, "order": self.order}
+
     def again(self) -> Pass:
         return Pass(
             self.epoch, self.taken, self.order, self.start, self.sampler_epoch, False, self.deal, committed=self.taken
@@ -135,6 +138,9 @@ class Passes:
 
     def capture_own(self, at: Pass) -> Any:
         return at.epoch, at.taken, at.order, at.start, self._seed, self._random.of_sources()
+
+    def drawn_from(self, at: Pass) -> Any:
+        return None if self.tie() != SAME_SIZE else self._random.of_sources() or at.start
 
     def restore(self, name: str, shared: Any, own: Any, resized: bool) -> Pass:
         epoch, taken, over, sampler_epoch, self._had_workers, _ = shared

@@ -13,6 +13,17 @@ from safelaunch import messages as m
 
 from . import faults, torch_adapter
 
+_restores: list[Callable[[], int]] = []
+
+
+@contextmanager
+def restoring(bytes_read: Callable[[], int]) -> Iterator[None]:
+    _restores.append(bytes_read)
+    try:
+        yield
+    finally:
+        _restores.remove(bytes_read)
+
 
 class Pulse:
     def __init__(
@@ -92,5 +103,6 @@ class Pulse:
                     trained=self._steps > 0 or self._commits() > self._restored(),
                     handling=faults.handled_in(main) if waits and stalled else None,
                     in_long_section=self._sections > 0,
+                    restored=next((bytes_read() for bytes_read in _restores[:]), None),
                 )
             )

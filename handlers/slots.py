@@ -71,6 +71,17 @@ class Slot:
         """For a census: the name of anything that has been replaced and that `capture` may have missed."""
         return None
 
+    def drawn_from(self) -> Any:
+        """The part of `capture_own` that is the same on ranks that draw the same numbers."""
+        return self.capture_own()
+
+    def comparable(self) -> Any:
+        """Its small state, as values that are equal in two runs that went alike."""
+        return self.capture_own()
+
+    def regroups_gradients(self) -> bool:
+        return False
+
     def tie(self) -> int:
         """As in `Inventory`."""
         return FREE
@@ -116,6 +127,9 @@ class StatefulSlot(Slot):
 
     def state(self) -> Any:
         return self.target.state_dict()
+
+    def comparable(self) -> Any:
+        return self.state()
 
     def apply(self, state: Any) -> None:
         self.target.load_state_dict(state)

@@ -10,6 +10,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+import xxhash
 from torch.utils.data import DataLoader
 
 from safelaunch.checkpoint import is_rank_key, plain_key
@@ -24,6 +25,7 @@ from .devices import Devices
 from .flat_slot import FlatSlot
 from .large import LargeState, Windows
 from .lightning_adapter import unwrap_fabric
+from .link import remark
 from .loader import BareLoaderSlot, LoaderSlot, ResumableLoader
 from .module_slot import ModuleSlot
 from .optimizer_slot import OptimizerSlot
@@ -101,6 +103,12 @@ class State:
         buffers = self._buffers.read() if any(buffer_lists) else b""
         return caveats.encode(), pickle.dumps(own, 5), pickle.dumps(shared, 5), self._table, buffers, samples
 
+    def own_digests(self) -> dict[str, str]:
+        """Scripts keep generators in step on purpose, as to draw one permutation that each rank takes a slice of."""
+        parts = {slot.name: slot.drawn_from() for slot in self._with_own}
+        parts.update((f"<{kind}>", state) for kind, state in generators.global_state().items())
+        return {name: xxhash.xxh3_64_hexdigest(pickle.dumps(state, 5)) for name, state in parts.items() if state}
+
     def changed(self) -> str | None:
         """The name of some large state that is no longer that of the last `capture`."""
         return self.large.changed() or next(filter(None, (slot.stale() for slot in self.slots)), None)
@@ -114,6 +122,7 @@ class State:
         """Raises MisfitError before it changes anything, unless an object's own `load_state_dict` refuses."""
         names = {slot.name for slot in self.slots}
         problems = [f"`{name}` is in the checkpoint but not protected now" for name in saved.kinds if name not in names]
+        problems = [] if saved.stands_in else problems  # some objects may be rank 0's alone
         if saved.resized and (
             own := sorted({k.partition("/")[2] for k in saved.reader.index.tensors if is_rank_key(k)})
         ):
@@ -121,7 +130,9 @@ class State:
                 f"{some(own)} differed by rank, so it loads only on {saved.reader.manifest.world_size} ranks"
             )
         for slot in self.slots if not problems or not saved.resized else ():
-            if slot.name not in saved.kinds:
+            if slot.name not in saved.kinds and saved.stands_in:
+                remark(f"`{slot.name}` is not restored on a rank that is new, or whose node was lost")
+            elif slot.name not in saved.kinds:
                 problems.append(f"`{slot.name}` is protected now but not in the checkpoint")
             elif saved.kinds[slot.name] != slot.kind:
                 problems.append(f"`{slot.name}` was another kind of object when the checkpoint was saved")
@@ -131,7 +142,7 @@ class State:
             raise MisfitError(some(problems, most=12, separator="\n  "))
         foreign = frozenset(map(storage_address, self._module_tensors())) - {0}
         with self._on_own_device():
-            for slot in self.slots:
+            for slot in (slot for slot in self.slots if slot.name in saved.kinds):
                 if isinstance(slot, DictSlot):
                     slot.foreign = foreign
                 slot.restore(saved)
@@ -139,7 +150,7 @@ class State:
 
     def reapply(self, saved: Saved) -> None:
         with self._on_own_device():
-            for slot in self.slots:
+            for slot in (slot for slot in self.slots if slot.name in saved.kinds):
                 slot.reapply(saved)
         self.restore_generators(saved)
 
@@ -153,7 +164,8 @@ class State:
         return nullcontext() if device is None else torch.get_device_module(device.type).device(device)
 
     def restore_generators(self, saved: Saved) -> None:
-        if GLOBAL_GENERATORS in saved.own:
-            generators.set_state(saved.own[GLOBAL_GENERATORS])
-        else:  # a new rank must not repeat the numbers that another drew at the run's start
+        state = saved.own[GLOBAL_GENERATORS]
+        if saved.stands_in:  # a new rank must not repeat the numbers that another drew at the run's start
             seed_generators(derive_seed(saved.reader.manifest.seed, saved.reader.rank, saved.reader.manifest.serial))
+            state = {**generators.global_state(), **state}
+        generators.set_state(state)

@@ -92,6 +92,7 @@ class Agent(torch_adapter.ElasticAgentBase):
                 station,
                 lambda: job.store.history,
             )
+            place.has_leases = job.config.rdzv_backend != "c10d"
             store = WorkerStore(job.config, job.node.address, joining.tcp_store)
             verdict = Membership(
                 place, network, lambda term: Director(job, station, term, store).lead(), self._roster

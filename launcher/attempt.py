@@ -16,6 +16,7 @@ from .crew import Crew
 from .diagnosis import Diagnosis, Inquest
 from .evidence import Evidence
 from .failures import Failure
+from .meter import Meter
 from .orders import Signal, Start
 from .periodic import Periodic
 from .saver import Outcome
@@ -45,15 +46,20 @@ class Attempt:
         self.watchdog = Watchdog(term, self.crew, self.number)
         self._inquest = Inquest(self.crew, self.watchdog, start.step, term.say)
         self.hang: Hang | None = None
+        self._meter: Meter | None = None
+        self._restored = dict.fromkeys(self.crew.members, 0)
 
     def _on_message(self, message: m.Message) -> None:
         if isinstance(message, m.Remark):
             self._job.warn(message.text)
-        elif isinstance(message, m.Protected) and all(
-            member.protected is not None and member.protected.call >= self.start.call for member in self.crew
-        ):
+        elif isinstance(message, m.Protected) and self.resumed:
+            self._end_meter()
             on_resumed, self._on_resumed = self._on_resumed, lambda: None
             on_resumed()
+
+    def _end_meter(self) -> None:
+        if self._meter is not None:
+            self._meter.close()
 
     def watch(self) -> None:
         """Returns when all workers have succeeded, when one has failed, or when the nodes are to change."""
@@ -92,6 +98,16 @@ class Attempt:
                 found[member.peer] = signal.Signals(member.peer.leaving)
         return found
 
+    def is_draining(self) -> bool:
+        """A node is leaving, and no failure elsewhere has to be shown first."""
+        leavers = self.leavers()
+        failed = (member for member in self.crew if member.failed_at is not None and member.peer not in leavers)
+        return bool(leavers) and all(member.fault is not None and member.fault.from_peer for member in failed)
+
+    @property
+    def resumed(self) -> bool:
+        return all(member.protected is not None and member.protected.call >= self.start.call for member in self.crew)
+
     def _must_regroup(self) -> bool:
         crew, group = self.crew, self._term.group
         if group.deposed:
@@ -106,13 +122,20 @@ class Attempt:
 
     def carry_on(self, seconds: float) -> None:
         """After a save for newcomers that are not taken in."""
-        self._no_newcomers_until, self._settled = time.monotonic() + seconds, False
+        self._no_newcomers_until = time.monotonic() + seconds
+        self._reopen()
+
+    def _reopen(self) -> None:
+        self._settled = False
         self.crew.reopen()
 
     def _note_training(self) -> None:
         pulses = [member.pulse for member in self.crew if member.pulse is not None]
         if not self._job.bootstrap or any(pulse.steps or pulse.collectives for pulse in pulses):
             self._term.begin_training()
+        if self._meter is None and not self.resumed and any(pulse.restored is not None for pulse in pulses):
+            self._meter = Meter(f"restoring step {self.start.step}", None, lambda: sum(self._restored.values()))
+        self._restored |= {m.rank: m.pulse.restored for m in self.crew if m.pulse and m.pulse.restored is not None}
         if self.crew.evidence.tie() != m.FREE and self._term.group.ledger.world_size is None:
             self._term.amend(world_size=self.start.world_size)
 
@@ -121,7 +144,7 @@ class Attempt:
         if (problem := self.save("periodic").problem) is not None:
             self._job.warn(f"a periodic checkpoint is not saved: {problem}", "periodic checkpoint")
         if not self.crew.failed:
-            self.crew.reopen()
+            self._reopen()
 
     def _save_finished(self) -> None:
         """A rank whose loop is over holds on to its state until the last step is saved, or cannot be."""
@@ -143,7 +166,7 @@ class Attempt:
                 self._term.say(outcome.summary)
             if outcome.problem is not None:
                 self._term.say(f"warning: the run's last state is not saved: {outcome.problem}")
-            crew.reopen()
+            self._reopen()
         for member in crew:
             if member.finished is not None and (member.finished.call, member.finished.serial) <= position:
                 member.finished = None
@@ -154,7 +177,7 @@ class Attempt:
         census = census or self._census or Census(self.crew, False, saver.timeout)
         outcome = saver.save(self.crew, census, self.periodic, self.number, reason)
         self.watchdog.excuse()
-        self._settled = not outcome.steps_lost and reason != "periodic"
+        self._settled = not outcome.steps_lost
         if outcome.summary is not None:
             self._term.note_checkpoint(self.number, reason)
         elif outcome.problem is not None:
@@ -201,9 +224,9 @@ class Attempt:
             return False
         for member in crew:
             member.fault, member.failed_at, member.interrupted = None, None, False
-        self._census, self._files_owed, self._settled = None, True, False
+        self._census, self._files_owed = None, True
         self.watchdog.shown.add(root.message)
-        crew.reopen()
+        self._reopen()
         return True
 
     def _export_seconds(self) -> float:
@@ -222,7 +245,7 @@ class Attempt:
             return
         census = self._census
         # A protected job has been saved. A handler of its own could only train on, or hang in a collective.
-        quiet = not loop.signals or census is not None or forward is None
+        quiet = not self.leavers() or census is not None or forward is None
         crew.release(quiet, self._checkpoint_for_files() if census is not None else None)
         if quiet:
             heard = [member for member in crew if member.fault or census is None or census.answer(member)]
@@ -239,13 +262,15 @@ class Attempt:
             return
         self._closed, term = True, self._term
         self.periodic.close()
+        self._end_meter()
         if self._abandoning():
             term.station.obey(Finish())
             return
         here = tuple(peer.node.id for peer in self.crew.roster if peer.lost is None and peer.leaving is None)
         term.amend(running=False, settled=self._settled, members=here, longest_pause=term.longest_pause)
         self.crew.finish()
-        if not any(peer.silent for peer in self.crew.roster):  # or we may be the ones who are cut off
+        term.owes_pruning = True
+        if not self.crew.in_doubt:
             term.prune()
 
     def _abandoning(self) -> bool:

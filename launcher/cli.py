@@ -16,7 +16,7 @@ from safelaunch.text import say
 
 from . import termination
 
-_SUBCOMMANDS = ("checkpoints", "export")
+_SUBCOMMANDS = ("checkpoints", "export", "report", "drill")
 _RECORDS_SECONDS = 5.0
 
 
@@ -38,6 +38,8 @@ def run(argv: Sequence[str]) -> int:
         return _launch(argv)
     except errors.FatalError as error:
         return _fail(f"error: {error}", error.status)
+    except BrokenPipeError:  # a subcommand's output went to `head`
+        return errors.SIGNAL_BASE + signal.SIGPIPE
     except KeyboardInterrupt:
         return errors.SIGNAL_BASE + signal.SIGINT
     except Exception:
@@ -53,6 +55,10 @@ def _fail(text: str, status: int) -> int:
 
 def _launch(argv: Sequence[str]) -> int:
     if argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0]):
+        if argv[0] == "drill":
+            from .tools import drill
+
+            return drill.run(argv[1:])
         from . import subcommands
 
         return subcommands.run(argv)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from safelaunch.journal import Record
-from safelaunch.messages import IRREPLACEABLE
+from safelaunch.messages import FREE, IRREPLACEABLE
 from safelaunch.text import name_ranks
 
 from .evidence import Copies, Evidence
@@ -33,6 +33,12 @@ class Plan:
     records: dict[int, Record]  # for a rank with no record of the step, its last one before it
     donors: dict[int, int]
     caveats: tuple[str, ...]
+    lockstep: tuple[str, ...] = ()
+    resizable: bool = True
+
+    @property
+    def nbytes(self) -> int:
+        return sum(copies.piece.nbytes for copies in self.copies)
 
 
 @dataclass(frozen=True)
@@ -90,7 +96,9 @@ def plan_commit(census: Mapping[int, Standing], evidence: Evidence, serial: int,
             f"{step}, and the rest is from ranks that had the same tensors at commit {compared}"
         )
         caveats[text] = None
-    return Plan(last[donor].call, serial, step, tuple(copies), writers, last, donors, tuple(caveats))
+    call, resizable = last[donor].call, evidence.tie() == FREE and all(found.common for found in copies)
+    lockstep = evidence.lockstep(census, call)
+    return Plan(call, serial, step, tuple(copies), writers, last, donors, tuple(caveats), lockstep, resizable)
 
 
 def _explain(census: Mapping[int, Standing], ranks: Collection[int]) -> str:

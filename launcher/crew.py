@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 from safelaunch import messages as m
@@ -105,31 +107,43 @@ class Crew:
             found = (copied,)
         return tuple(r for r in found if r.call == call and self.evidence.describes(member.rank, r))
 
-    def inherit(self) -> None:
-        """Learn how an attempt stands that another leader began. What failed before that leader did comes first."""
-        self._ask_all(orders.Recall())
+    def inherit(self, had_failed: bool) -> None:
+        """Learn how another leader's attempt stands. Unless it `had_failed`, that leader's loss came first."""
+        if had_failed:
+            self._ask_all(orders.Recall(), False)
         for peer in self.roster:
             if peer.lost is not None:
                 self._lose(peer)
+        if not had_failed:
+            self._ask_all(orders.Recall(), False)
+
+    @property
+    def in_doubt(self) -> bool:
+        """Whether the nodes that we have lost may be the ones that go on, and we the ones that are cut off."""
+        return self.group.deposed or any(peer.lost is not None and peer.leaving is None for peer in self.roster)
 
     def refresh(self, records: bool = False) -> None:
         """Read every journal. When this returns, each node has answered or is lost."""
-        for peer, reading in self._ask_all(orders.Read(records)).items():
-            self.room[peer] = reading.room
+        self._ask_all(orders.Read(records), records)
+
+    def _take(self, peer: Peer, records: bool, reply: Future[m.Message | None]) -> None:
+        """As it arrives, or it would undo what its node has said since."""
+        if isinstance(reading := reply.result(), orders.Reading):
+            self.room[peer] = reading.room if records else self.room.get(peer, 0)
             for page in reading.pages:
                 member = self.members[page.rank]
                 member.progress, member.seconds = page.progress, page.seconds
                 if records:
                     member.records = tuple(map(Record.unpack, page.records))
 
-    def _ask_all(self, request: m.Message) -> dict[Peer, orders.Reading]:
+    def _ask_all(self, request: m.Message, records: bool) -> None:
         calls = {peer: peer.call(request) for peer in sorted(self.roster, key=lambda peer: peer is self.group.me)}
+        for peer, call in calls.items():
+            call.add_done_callback(functools.partial(self._take, peer, records))
         self.loop.until(lambda: self.loop.hurried or all(call.done() for call in calls.values()), _ANSWER_SECONDS)
         for peer, call in calls.items():
             if not call.done() and not self.loop.hurried:
                 peer.drop(f"it did not answer for {_ANSWER_SECONDS:.0f} s", silent=True)
-        results = {peer: call.result() for peer, call in calls.items() if call.done()}
-        return {peer: result for peer, result in results.items() if isinstance(result, orders.Reading)}
 
     def dump(self, member: Member, loaders: bool, wake: bool) -> str:
         call = member.peer.call(orders.Dump(member.rank, loaders, wake))

@@ -45,6 +45,7 @@ class Director:
         self._term = Term(job, station, group)
         self._restart: _Restart | None = None
         self._unconfirmed: Reported | None = None
+        self._earlier: Report | None = None  # what the leader before us had found
         self._attempt: Attempt
 
     def lead(self) -> int | None:
@@ -76,14 +77,15 @@ class Director:
         if self._unconfirmed is not None:  # it is now known that we were not the ones who were cut off
             job.run.write_report(self._unconfirmed.report, self._unconfirmed.lines)
             self._unconfirmed = None
-            term.prune()
         term.verify()
         ledger, latest = group.ledger, term.saver.latest
         name, protected = latest.path.name if latest else None, ledger.protected or latest is not None
         group.record_attempt(Beginning(ledger.launch, name))
+        if term.owes_pruning:
+            term.prune()
         if job.loop.signals:
             return None
-        seed, restarts = ledger.seed, ledger.restarts + ledger.begun
+        seed, restarts = latest.manifest.seed if latest else ledger.seed, ledger.restarts + ledger.begun
         if restarts and not protected:  # new random numbers, as from torchrun. The low bits seed the template's hashes
             seed = derive_seed(seed, ledger.attempt) & ~_LOW_BITS | seed & _LOW_BITS
         term.saver.seed, roster = seed, tuple(peer.node for peer in group.roster)
@@ -142,7 +144,8 @@ class Director:
         job.store.history.ours = ledger.attempt
         self._term.saver.inherit(job.loop, ledger.latest, ledger.attempt)
         self._attempt = Attempt(self._term, shift.start, lambda: None, shift.evidence)
-        self._attempt.crew.inherit()
+        self._earlier = self._station.report if shift.failed else None
+        self._attempt.crew.inherit(shift.failed)
         return self._attempt
 
     def _announce_resume(self) -> None:
@@ -157,10 +160,8 @@ class Director:
         elif latest is not None:
             term.say(f"{where}, from {latest.path}")
             job.run.event("resumed", start.attempt, where)
-        else:
-            job.run.event("training", start.attempt, "all ranks have protected their state")
-            if job.options.run_dir is None:
-                term.say(f"this run is stored in {job.run.path}; --run-dir with that folder resumes it")
+        elif job.options.run_dir is None:
+            term.say(f"this run is stored in {job.run.path}; --run-dir with that folder resumes it")
         term.amend(protected=True)
         term.begin_training()
         for caveat in latest.manifest.inexact_because if latest is not None else ():
@@ -176,7 +177,7 @@ class Director:
                 self._term.amend(protected=self._protected or attempt.crew.protected)
                 if attempt.crew.refusal is not None:
                     return self._refuse(attempt.crew.refusal)
-                if attempt.leavers():
+                if attempt.is_draining():
                     return self._drain(attempt.leavers())
                 if attempt.failed:
                     diagnosis = attempt.diagnose()
@@ -188,7 +189,7 @@ class Director:
                         dataclasses.replace(found, decision="every rank raised; the script may catch it"), lines
                     )
                 elif attempt.finished:
-                    return errors.FINISHED
+                    return self._conclude(errors.FINISHED)
                 elif self._regroup():
                     return None
         finally:
@@ -199,8 +200,14 @@ class Director:
         self._job.run.event("refused", self._attempt.number, reason)
         if self._attempt.crew.protected:
             self._say_outcome(self._attempt.save("failure"))
+        self._conclude(errors.BAD_USAGE)
         self._attempt.stop(None)
         return errors.BAD_USAGE
+
+    def _conclude(self, status: int) -> int:
+        """From here on the job ends this way, whatever becomes of its leader."""
+        self._term.amend(status=status)
+        return status
 
     def _drain(self, leavers: dict[Peer, signal.Signals]) -> int | None:
         job, attempt, began = self._job, self._attempt, time.monotonic()
@@ -211,12 +218,16 @@ class Director:
         attempt.crew.refresh()
         if protected := attempt.crew.protected:
             self._say_outcome(attempt.save("signal"))
+        decision = self._policy().regroup(
+            f"going on without {hosts}", self._protected or protected, self._group.settings.elastic
+        )
+        if not decision.restart and len(leavers) < len(attempt.crew.roster):
+            self._term.say(f"giving up: {decision.reason}")
+            self._conclude(errors.TRAINING_FAILED)
         attempt.stop(None if protected else number)
         if job.loop.signals:
             return errors.SIGNAL_BASE + job.loop.signals[0]
-        decision = self._policy().regroup(f"going on without {hosts}", self._protected, self._group.settings.elastic)
         if not decision.restart:
-            self._term.say(f"giving up: {decision.reason}")
             return errors.TRAINING_FAILED
         self._restart = _Restart(decision.reason, began, "the signal")
         return None
@@ -254,6 +265,8 @@ class Director:
 
     def _decide(self, found: Report) -> Decision:
         attempt, group, policy = self._attempt, self._group, self._policy()
+        if group.ledger.judged == attempt.number:
+            return Decision(True, "going on under a new leader")
         home = attempt.crew.members[found.root_cause.rank].peer
         elsewhere = [member for member in attempt.crew if member.peer is not home]
         alone = not any(member.fault and not member.fault.from_peer for member in elsewhere)
@@ -263,9 +276,11 @@ class Director:
             gone=home.lost is not None or home in attempt.leavers(),
             dispensable=group.can_spare(home),
             elastic=group.settings.elastic,
+            in_training=attempt.resumed or found.root_cause.step != (attempt.start.step or 0) + 1,
         )
         decision = policy.decide(found.root_cause, self._protected, self._steps_saved(), attempt.seconds, circumstances)
-        self._term.amend(budget=policy.budget_now())
+        status = None if decision.restart else errors.TRAINING_FAILED
+        self._term.amend(budget=policy.budget_now(), judged=attempt.number, status=status)
         starved = attempt.crew.members[found.root_cause.rank].out_of_memory and not circumstances.gone
         if decision.restart and starved and self._job.options.replace_on_oom:
             return Decision(True, f"{home.node.host} ran out of memory and is to be replaced; {decision.reason}", True)
@@ -323,9 +338,10 @@ class Director:
         """Leave the traceback files and a first report now, in case the agent does not live through the rescue."""
         verdict, run, number = diagnosis.verdict, self._job.run, self._attempt.number
         found = Report(number, verdict.root_cause, verdict.victims, verdict.others, diagnosis.waiting)
+        found, self._earlier = self._earlier or found, None
         if (line := report.bystanders_text(found)) is not None:
             self._term.say(line)
-        root, age = verdict.root_cause, time.monotonic() - diagnosis.began_at
+        root, age = found.root_cause, time.monotonic() - diagnosis.began_at
         run.event(
             "failure", number, root.message, rank=root.rank, kind=root.kind, step=root.step, host=root.host, age=age
         )
@@ -336,12 +352,12 @@ class Director:
         run, crew, reported = self._job.run, self._attempt.crew, Reported(found, tuple(lines))
         self._group.tell_others(reported)
         self._station.obey(reported)
-        if not any(peer.silent for peer in crew.roster):
-            run.write_report(found, lines)
+        # The other side of a broken link has a report too, and the side that goes on has the last word.
+        disputed = crew.in_doubt and found.root_cause.kind == "node_lost" and self._group.ledger.status is None
+        self._unconfirmed = reported if crew.in_doubt else None
+        if final or not disputed:
+            run.write_report(found, lines, replace=not disputed)
             for failure in found.failures:
                 if crew.members[failure.rank].lost:
                     path = run.error_file(found.attempt, failure.rank)
                     run.later(functools.partial(write_if_missing, path, failure.as_fault()))
-        elif final:  # the other side of a broken link has a report too, and the side that goes on has the last word
-            run.write_report(found, lines, replace=False)
-            self._unconfirmed = reported

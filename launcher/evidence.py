@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from safelaunch.journal import SLOTS, Record
@@ -48,6 +48,14 @@ class Evidence:
 
     def latest(self, rank: int, call: int, serial: float = math.inf) -> Inventory | None:
         return next((i for i in reversed(self._inventories[rank]) if i.call == call and i.serial <= serial), None)
+
+    def lockstep(self, ranks: Collection[int], call: int) -> tuple[str, ...]:
+        """The parts of the ranks' own small state that were the same on all at the last commit that all described."""
+        own = [{i.serial: i.own for i in self._inventories[rank] if i.call == call} for rank in ranks]
+        if len(own) < 2 or not (common := set.intersection(*map(set, own))):
+            return ()
+        first, *others = (found[max(common)] for found in own)
+        return tuple(name for name, digest in first.items() if all(other.get(name) == digest for other in others))
 
     def tie(self) -> int:
         return max((found[-1].tie for found in self._inventories.values() if found), default=FREE)

@@ -12,6 +12,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from safelaunch import drill
 from safelaunch import messages as m
 from safelaunch.errors import UsageError
 from safelaunch.text import say
@@ -60,8 +61,9 @@ class Job:
             self._use(RunDirectory.open(options.run_dir, self._identity))
             start = self.store.newest(verify=self.alone)  # otherwise it is for the leader to read it all
         self.verified = start if self.alone else None
+        rehearsal = drill.Orders.given()
         # A resumed run starts with the seeds of its first launch, so whatever its set-up left to chance repeats.
-        self.seed = start.manifest.seed if start is not None else secrets.randbits(62)
+        self.seed = start.manifest.seed if start is not None else rehearsal.seed if rehearsal else secrets.randbits(62)
         self.python = sys.executable if options.program.mode == "run_path" else options_module.python()
         self.bootstrap = options.program.mode != "binary" and self._python_has_us()
         self.times_collectives = self.bootstrap and torch_adapter.records_collectives(self.environment)
@@ -104,14 +106,20 @@ class Job:
         if not self.alone:
             self.run.mark(launch)
         attempt, succeeded = self.run.last_attempt()
-        return Ledger(launch, self.seed, str(self.run.path), attempt, extending=succeeded)
+        start = self.verified if self.alone else self.store.newest(verify=False)
+        ledger = Ledger(launch, self.seed, str(self.run.path), attempt, succeeded, protected=start is not None)
+        # At a size that --nnodes rules out, waiting is in vain, and the workers can say what does not fit.
+        sizes = [nodes * self.node.ranks for nodes in range(self.config.min_nodes, self.config.max_nodes + 1)]
+        if start is not None and not start.manifest.resizable and len(sizes) > 1 and start.manifest.world_size in sizes:
+            return dataclasses.replace(ledger, world_size=start.manifest.world_size)
+        return ledger
 
     def take_part(self, ledger: Ledger) -> None:
         """In a launch that another node began."""
         theirs = Path(ledger.run_dir)
         self.shares_run = RunDirectory.is_marked(theirs, ledger.launch)
         problem = f"the run directory {theirs} is not on storage that all nodes share: {self.node.host} has another"
-        if self.options.run_dir is not None and not self.shares_run:
+        if (self.options.run_dir is not None or ledger.protected) and not self.shares_run:
             raise UsageError(problem)
         if self.shares_run and not (self.has_run and self.run.path == theirs):
             self._use(RunDirectory.open(str(theirs), self._identity))
@@ -119,7 +127,11 @@ class Job:
             self._use(RunDirectory.open(None, self._identity))
         if not self.shares_run:
             self.run.unprotectable = f"the script protects its state, but {problem}; name a shared one with --run-dir"
-        hash_seed, self.seed = self.hash_seed, ledger.seed
+        self.use_seed(ledger.seed)
+
+    def use_seed(self, seed: int) -> None:
+        """Only while there are no workers."""
+        hash_seed, self.seed = self.hash_seed, seed
         if self.hash_seed != hash_seed:  # or a set would be in another order on each node, and after a resume
             self.spawner.start_again(self._template_environment())
 

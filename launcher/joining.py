@@ -38,6 +38,7 @@ class Joining:
         self.node_rank: int | None = conf["rank"] if backend == "static" else None
         self.tcp_store: TcpKeyValue | None = None
         self._options, self._config = options, config
+        self._id = "none" if backend == "static" else config.run_id  # torchrun does not compare it there
         self._store: KeyValue
         if backend == "etcd3":
             client = EtcdClient(config.rdzv_endpoint, conf)
@@ -48,13 +49,15 @@ class Joining:
                 if backend == "c10d"
                 else (static_endpoint(config.rdzv_endpoint),)
             )
-            self._store = self.tcp_store = TcpKeyValue(self._endpoints[0], self._is_host())
+            self._store = self.tcp_store = TcpKeyValue(
+                self._endpoints[0], self._is_host(), addresses.is_loopback(config.local_addr or "")
+            )
             self._check_tcp_store()
         self.store_name = f"{'etcd' if backend == 'etcd3' else 'the store'} at {', '.join(map(str, self._endpoints))}"
         self.identity = (
-            f"{backend} job {config.run_id!r} on port {self._endpoints[0].port}"
+            f"{backend} job {self._id!r} on port {self._endpoints[0].port}"
             if self.tcp_store
-            else f"etcd3 job {config.run_id!r}"
+            else f"etcd3 job {self._id!r}"
         )
 
     def _is_host(self) -> bool | None:
@@ -80,7 +83,7 @@ class Joining:
         return {
             "safelaunch's version": __version__,
             "--nnodes": f"{least}:{most}" if least < most else str(most),
-            "--rdzv-id": self._config.run_id,
+            "--rdzv-id": self._id,
             "--run-dir": run_dir or "none",
             "--node-timeout": f"{self.settings.node_seconds:g} s",
         }
@@ -112,7 +115,7 @@ class Joining:
         """A peer's name may not resolve until its pod is up."""
         deadline, said = loop.now() + self.settings.contact_seconds, False
         while self._config.local_addr is None and not loop.signals:
-            asking = loop.start(functools.partial(addresses.advertised, self._endpoints, self.tcp_store is None))
+            asking = loop.start(functools.partial(addresses.advertised, self._endpoints))
             loop.until(functools.partial(_ends, loop, asking), deadline - loop.now())
             if asking.done() and (address := asking.result()) is not None:
                 return address

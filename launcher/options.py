@@ -95,7 +95,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _positive(text: str) -> int:
+def positive(text: str) -> int:
     if not text.strip().isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of 1 or more")
     return int(text)
@@ -122,7 +122,9 @@ def make_parser() -> argparse.ArgumentParser:
     except ValueError as error:
         raise UsageError(f"a PET_* variable for an on/off flag must be 0 or 1: {error}") from error
     parser.prog = "safelaunch"
-    parser.usage = "safelaunch [flags] script [the script's arguments]\n       safelaunch {checkpoints,export} ..."
+    parser.usage = (
+        "safelaunch [flags] script [the script's arguments]\n       safelaunch {report,checkpoints,export,drill} ..."
+    )
     parser.description = "A drop-in torchrun that shows the real error, rescues the training state and restarts warm."
     parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"))
 
@@ -160,7 +162,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         default="auto",
         metavar="INTERVAL",
     )
-    add("keep-checkpoints", "How many checkpoints to keep. Default: 3.", type=_positive, default=3, metavar="N")
+    add("keep-checkpoints", "How many checkpoints to keep. Default: 3.", type=positive, default=3, metavar="N")
     add(
         "rescue-timeout",
         "The longest wait for ranks to write their state. Default: 5m.",
@@ -198,7 +200,7 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def parse(argv: Sequence[str]) -> Options:
-    arguments, rest = _split(make_parser(), argv)
+    arguments, rest = split(make_parser(), argv)
     if arguments.max_restarts is not None and arguments.max_restarts < 0:
         raise UsageError("--max-restarts cannot be negative")
     return Options(
@@ -222,7 +224,7 @@ def parse(argv: Sequence[str]) -> Options:
     )
 
 
-def _split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argparse.Namespace, Sequence[str]]:
+def split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argparse.Namespace, Sequence[str]]:
     """Parse the shortest head that holds the script's name, so that argparse never sees the script's arguments."""
     for length in range(len(argv) + 1):
         try:

@@ -36,6 +36,7 @@ class Circumstances:
     gone: bool = False
     dispensable: bool = False
     elastic: bool = False
+    in_training: bool = False
 
 
 def signature(failure: Failure) -> tuple[str, str, int | None] | None:
@@ -45,6 +46,8 @@ def signature(failure: Failure) -> tuple[str, str, int | None] | None:
     """
     if failure.step is None:
         return None
+    if failure.kind == "node_lost":
+        return failure.kind, "", failure.step
     return failure.kind, _VARYING.sub("#", failure.message.partition("\n")[0]), failure.step
 
 
@@ -77,25 +80,25 @@ class RestartPolicy:
         self, failure: Failure, protected: bool, steps_saved: int, seconds: float, where: Circumstances | None = None
     ) -> Decision:
         where = where or Circumstances()
-        if where.gone:
-            return self.regroup(f"going on without {where.host}", protected, where.elastic)
-        found = signature(failure)
+        found = signature(failure) if not where.gone or (where.in_training and failure.kind == "node_lost") else None
         self._seen.append(repr(found))
-        self._blamed.append(where.node)
         identical = self._seen.count(self._seen[-1]) if found is not None else 1
         if identical >= IDENTICAL_FAILURES:
             return Decision(False, f"this is the third time that step {failure.step} has failed in the same way")
+        if where.gone:
+            return self.regroup(f"going on without {where.host}", protected, where.elastic)
+        self._blamed.append(where.node)
+        sustained = steps_saved >= SUSTAINED_STEPS or (steps_saved > 0 and seconds >= SUSTAINED_SECONDS)
         # The try that would be the last is made without the node, to tell a bad machine from a bug.
         times = IDENTICAL_FAILURES - 1 if identical > 1 else BLAMED_IN_A_ROW
-        if where.node and where.dispensable and self._blamed[-times:] == [where.node] * times:
-            return Decision(True, f"{where.host} was the root cause {times} times in a row, and leaves the job", True)
-        sustained = steps_saved >= SUSTAINED_STEPS or (steps_saved > 0 and seconds >= SUSTAINED_SECONDS)
-        if self._explicit is None and sustained:
+        evict = bool(where.node) and where.dispensable and self._blamed[-times:] == [where.node] * times
+        if self._explicit is None and (sustained or evict):
             self._spent = 0
         budget = self.budget(protected)
         if self._spent < budget:
             self._spent += 1
-            return Decision(True, f"restart {self._spent} of {budget}")
+            blame = f"{where.host} was the root cause {times} times in a row, and leaves the job; " if evict else ""
+            return Decision(True, f"{blame}restart {self._spent} of {budget}", evict)
         if self._explicit is None and not protected:
             return Decision(False, _UNPROTECTED)
         return Decision(False, f"all {budget} restarts are spent" if budget else "--max-restarts is 0")

@@ -56,6 +56,8 @@ class Placement(RendezvousHandler):
     def __init__(self, config: LaunchConfig, node: str) -> None:
         self.start: Start | None = None
         self._backend, self._run_id, self._node = config.rdzv_backend, config.run_id, node
+        # Each node keeps its own name for the first.
+        self._static_host = static_endpoint(config.rdzv_endpoint).host if self._backend == "static" else None
 
     @property
     def use_agent_store(self) -> bool:
@@ -64,7 +66,7 @@ class Placement(RendezvousHandler):
     def next_rendezvous(self) -> RendezvousInfo:
         assert self.start is not None
         nodes = [node.id for node in self.start.roster]
-        where = RendezvousStoreInfo(self.start.store_address, self.start.store_port)
+        where = RendezvousStoreInfo(self._static_host or self.start.store_address, self.start.store_port)
         return RendezvousInfo(HashStore(), nodes.index(self._node), len(nodes), where)
 
     def get_backend(self) -> str:

@@ -25,7 +25,7 @@ from safelaunch.text import say
 from .history import History
 from .report import Report, report_text
 
-_LOCK_SECONDS = 2.0
+_LOCK, _LOCK_SECONDS = ".safelaunch-lock", 1.0
 DEFAULT_PARENT = "safelaunch-runs"
 EVENTS_VERSION = 1
 
@@ -40,6 +40,8 @@ class RunDirectory:
         self._events = path / "events" / f"{socket.gethostname()}.jsonl"
         self._events.parent.mkdir(parents=True, exist_ok=True)
         self._lock = self._take_lock(job)
+        for directory in (self.checkpoints, History(path).directory) if job is not None else ():
+            directory.mkdir(exist_ok=True)  # NFS would remember for a minute that another node had yet to make it
         for directory in (path, self.checkpoints):
             if directory.exists():
                 tempfile.TemporaryFile(dir=directory).close()
@@ -70,14 +72,13 @@ class RunDirectory:
 
     def _take_lock(self, job: str | None) -> int:
         """The kernel drops the lock when the agent ends, however it ends. The first to come writes who holds it."""
-        descriptor = os.open(self.path / ".safelaunch-lock", os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(self.path / _LOCK, os.O_RDWR | os.O_CREAT, 0o666)
         name = (job or f"process {os.getpid()} on {socket.gethostname()}").encode()[:200].ljust(200)
+        deadline = time.monotonic() + _LOCK_SECONDS
         try:
-            if held := _try_lock(descriptor, fcntl.LOCK_EX):
-                with contextlib.suppress(OSError):
-                    os.pwrite(descriptor, name, 0)
-            if job is not None:
-                held = _try_lock(descriptor, fcntl.LOCK_SH, _LOCK_SECONDS) and os.pread(descriptor, 200, 0) == name
+            # Another agent of our job holds it alone for a moment, and `safelaunch report` tries it.
+            while not (held := _hold(descriptor, name, shared=job is not None)) and time.monotonic() < deadline:
+                time.sleep(0.02)
         except OSError as error:
             if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
                 raise
@@ -162,15 +163,24 @@ def _mark(run_dir: Path, launch: str) -> Path:
     return run_dir / "attempts" / f"launch-{launch}.json"
 
 
-def _try_lock(descriptor: int, kind: int, seconds: float = 0.0) -> bool:
-    """flock has no timeout. Another agent of our job holds the lock alone for a moment, while it writes the name."""
-    deadline = time.monotonic() + seconds
-    while True:
-        try:
-            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() >= deadline:
-                return False
-            time.sleep(0.02)
-        else:
-            return True
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
+
+
+def _hold(descriptor: int, name: bytes, shared: bool) -> bool:
+    if alone := _try_lock(descriptor, fcntl.LOCK_EX):
+        with contextlib.suppress(OSError):
+            os.pwrite(descriptor, name, 0)
+    return _try_lock(descriptor, fcntl.LOCK_SH) and os.pread(descriptor, len(name), 0) == name if shared else alone
+
+
+def is_held(run_dir: Path) -> bool:
+    """Whether an agent is at work in it."""
+    for mode, kind in (("r+b", fcntl.LOCK_EX), ("rb", fcntl.LOCK_SH)):  # over NFS, the first needs the right to write
+        with contextlib.suppress(OSError), open(run_dir / _LOCK, mode) as lock:
+            return not _try_lock(lock.fileno(), kind)
+    return False

@@ -18,9 +18,10 @@ from safelaunch.text import count, say, size
 
 from . import commit, store
 from .census import Census
-from .coverage import Plan, Uncovered, choose
+from .coverage import Plan, Standing, Uncovered, choose
 from .crew import Crew
 from .loop import Loop
+from .meter import bytes_in, metered
 from .rescue import Rescue, RescueError, cause
 from .snapshot import Snapshot
 from .store import Checkpoint, Store
@@ -28,6 +29,7 @@ from .store import Checkpoint, Store
 T = TypeVar("T")
 
 _CLEANUP_SECONDS = 5.0
+_HEIRS_LEAD = 1000  # so that its commits sort after those that the old leader may still make, and prune behind
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,6 @@ class Saver:
         self.seed = seed
         self.store, self._keep = checkpoints, keep
         self.say: Callable[[str], None] = say
-        self.per_rank = False  # whether the last step that was planned has tensors that differ by rank
         self._sequence = 0
         self.last_seconds = 0.0  # that the latest checkpoint took to write
 
@@ -94,10 +95,8 @@ class Saver:
             details = f"{size(self.latest.manifest.nbytes)}, {time.monotonic() - began:.2f} s"
             return Outcome(finished, step, f"saved step {step} from {source} ({details})", problem)
 
-        plan = choose(standings, crew.evidence, self._saved(call)[0])
-        if isinstance(plan, Uncovered):
-            problem = plan.reason
-        else:
+        problem = None
+        while isinstance(plan := choose(standings, crew.evidence, self._saved(call)[0]), Plan):
             broken_off = 0
             for found in progress:
                 broken_off |= found.broken_off if (found.call, found.serial) == (call, plan.serial) else 0
@@ -107,7 +106,12 @@ class Saver:
                 problem = f"step {plan.step} could not be saved: {cause(error)}"
             else:
                 behind = f"step {finished} was not held whole by clean ranks" if plan.step < finished else None
-                return saved(plan.step, count(writers, "rank"), behind)
+                return saved(plan.step, count(writers, "rank"), problem or behind)
+            # If writers have died, the others may still hold an earlier step.
+            if not (dead := [rank for rank in plan.writers if not crew.members[rank].connected]) or crew.loop.hurried:
+                break
+            standings |= {rank: Standing(standings[rank].records, range(0), "was gone") for rank in dead}
+        problem = problem or (plan.reason if isinstance(plan, Uncovered) else "")
 
         periodic.settle(wait=True)
         for snapshot in reversed([s for s in periodic.snapshots if all(part.peer.lost is None for part in s.parts)]):
@@ -120,7 +124,6 @@ class Saver:
 
     def _begin(self, plan: Plan, attempt: int, reason: str) -> tuple[Path, Manifest]:
         self._sequence += 1
-        self.per_rank = not all(copies.common for copies in plan.copies)
         lineage = self.latest.lineage if self.latest is not None else ()
         return Folder.new(self.store.directory, plan.step, attempt, self._sequence).path, Manifest(
             step=plan.step,
@@ -135,6 +138,7 @@ class Saver:
             earlier=(*lineage, *[None] * plan.call)[: plan.call],
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             files={},
+            resizable=plan.resizable,
         )
 
     def _rescue(self, crew: Crew, plan: Plan, attempt: int, reason: str, broken_off: int, deadline: float) -> int:
@@ -142,7 +146,8 @@ class Saver:
         (folder, manifest), began = self._begin(plan, attempt, reason), time.monotonic()
         try:
             crew.loop.call(lambda: commit.begin(folder), deadline - time.monotonic())
-            shares = Rescue(crew, plan, folder, deadline, self.say).run()
+            with metered(f"saving step {plan.step}", plan.nbytes, lambda: bytes_in(folder)):
+                shares = Rescue(crew, plan, folder, deadline, self.say).run()
             manifest = crew.loop.call(lambda: commit.finish(folder, plan, shares, manifest, broken_off), self.timeout)
         except (RescueError, OSError):
             with contextlib.suppress(OSError):  # on a full disk, the next attempt needs the room
@@ -194,6 +199,7 @@ class Saver:
         """Go on from the commits that an earlier leader had announced in this attempt."""
         folders = self._read(loop, lambda: list_folders(self.store.directory))
         self._sequence = max((folder.sequence for folder in folders if folder.attempt == attempt), default=0)
+        self._sequence += _HEIRS_LEAD
         self.latest = self._read(loop, lambda: self.store.newest(known, verify=False)) if known else None
 
     def _read(self, loop: Loop, work: Callable[[], T]) -> T:

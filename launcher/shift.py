@@ -39,6 +39,7 @@ class Shift:
         self.start = start
         self.evidence = Evidence()  # on all ranks, if this node is an heir
         self.failures: dict[int, Callable[[], ProcessFailure]] = {}
+        self.failed = False  # as far as the leader has said
         self._job, self._report = job, report
         self._ranks = start.ranks()[job.node.id]
         self.workers = Workers(job.loop, self._ranks, self._welcome, self._on_message)
@@ -112,6 +113,8 @@ class Shift:
         self._report(orders.Heard(self.start.attempt, worker.rank, message, progress, record))
 
     def tell(self, rank: int | None, message: m.Message) -> None:
+        if isinstance(message, m.Notice | m.Reopen):
+            self.failed = isinstance(message, m.Notice) and (self.failed or message.failure)
         for worker in self.workers if rank is None else [self.workers.by_rank[rank]]:
             for kind in _ANSWERS.get(type(message), ()):
                 self._said[worker.rank].pop(kind, None)

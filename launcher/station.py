@@ -107,6 +107,7 @@ class Station:
     def _begin(self, start: orders.Start) -> None:
         self._finish()
         self.report, self.failures, self._said = None, {}, set()
+        self._job.use_seed(start.seed)
         self._job.spawner.await_ready()
         self._job.step = start.step or 0
         self.shift = Shift(self._job, start, lambda message: self._send(message))

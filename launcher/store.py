@@ -15,6 +15,7 @@ from safelaunch.checkpoint import Folder, Manifest
 from safelaunch.errors import DamagedError, FatalError
 
 from .history import History
+from .meter import metered
 
 _OUR_FILES = re.compile(
     rf"(__\d+_\d+|small){re.escape(ckpt.DATA_SUFFIX)}|{re.escape(ckpt.INDEX)}|{re.escape(ckpt.DCP_METADATA)}"
@@ -84,7 +85,9 @@ class Store:
         return None
 
     def _verified(self, folder: Folder) -> Checkpoint:
-        manifest = ckpt.verify(folder.path)
+        read: list[int] = []
+        with metered(f"checking step {folder.step}", ckpt.read_manifest(folder.path).nbytes, lambda: sum(read)):
+            manifest = ckpt.verify(folder.path, read.append)
         for name in filter(None, manifest.earlier):
             try:
                 ckpt.verify(self.directory / name)

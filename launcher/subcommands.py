@@ -1,4 +1,4 @@
-"""`safelaunch checkpoints` and `safelaunch export`. Both work on a live run too."""
+"""`safelaunch checkpoints`, `export` and `report`. All work on a live run too."""
 
 from __future__ import annotations
 
@@ -8,85 +8,77 @@ import os
 import pickle
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import checkpoint as ckpt
 from safelaunch import codec, errors
-from safelaunch.errors import DamagedError, FatalError, UsageError
-from safelaunch.text import say, size, some
+from safelaunch.errors import FatalError, UsageError
+from safelaunch.files import replace_text
+from safelaunch.text import say, size, some, table
 
-from .store import Store, reading
+from .store import Store
+from .tools import html_report, listing, run_report
 
 LISTING_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    step: int
-    attempt: int
-    state: str  # "committed", "verified", "uncommitted" or "damaged"
-    problem: str | None = None
-    world_size: int | None = None
-    reason: str | None = None
-    exact: bool | None = None
-    bytes: int | None = None
-    created: str | None = None
 
 
 def run(argv: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="safelaunch")
     commands = parser.add_subparsers(dest="command", required=True)
-    listing = commands.add_parser("checkpoints", description="List a run's checkpoints, newest first.")
-    listing.add_argument("run_dir", metavar="RUN_DIR")
-    listing.add_argument("--verify", action="store_true", help="read every byte; exit with 1 if any is damaged")
-    listing.add_argument("--json", action="store_true")
+    checkpoints = commands.add_parser("checkpoints", description="List a run's checkpoints, newest first.")
+    checkpoints.add_argument("run_dir", metavar="RUN_DIR")
+    checkpoints.add_argument("--verify", action="store_true", help="read every byte; exit with 1 if any is damaged")
+    checkpoints.add_argument("--json", action="store_true")
     export = commands.add_parser("export", description="Write the newest usable checkpoint as one ordinary file.")
     export.add_argument("run_dir", metavar="RUN_DIR")
     export.add_argument("out", metavar="OUT", help="a file that does not exist yet")
+    report = commands.add_parser("report", description="Show a run's attempts and failures, and where its time went.")
+    report.add_argument("run_dir", metavar="RUN_DIR")
+    report.add_argument("--json", action="store_true")
+    report.add_argument("--html", metavar="FILE", type=Path, help="write it as one page too")
     arguments = parser.parse_args(argv)
     directory = Path(arguments.run_dir)
     if not any((directory / name).is_dir() for name in ("checkpoints", "events")):
         raise UsageError(f"{directory} is not a run directory")
+    if arguments.command == "report":
+        return _report(directory, arguments.json, arguments.html)
     if arguments.command == "export":
         return _export(directory / "checkpoints", Path(arguments.out))
     return _list(directory / "checkpoints", arguments.verify, arguments.json)
 
 
-def _describe(folder: ckpt.Folder, verify: bool) -> Row | None:
-    head = folder.name, folder.step, folder.attempt
-    try:
-        with reading(folder.path):
-            if folder.never_committed():
-                return Row(*head, "uncommitted", "its save has not finished")
-            found = ckpt.verify(folder.path) if verify else ckpt.read_manifest(folder.path)
-    except FileNotFoundError:  # pruned since it was listed
-        return None
-    except DamagedError as error:
-        return Row(*head, "damaged", str(error))
-    state = "verified" if verify else "committed"
-    return Row(*head, state, None, found.world_size, found.reason, found.exact, found.nbytes, found.created)
-
-
 def _list(directory: Path, verify: bool, as_json: bool) -> int:
-    rows = [row for folder in ckpt.list_folders(directory) if (row := _describe(folder, verify)) is not None]
+    rows = listing.rows(directory, verify)
     if as_json:
         print(json.dumps({"format_version": LISTING_VERSION, "checkpoints": json.loads(codec.dumps(rows))}, indent=1))
     elif not rows:
         print("no checkpoints")
     else:
-        table = [("name", "step", "attempt", "ranks", "size", "reason", "exact", "state")]
-        for row in rows:
-            details = ("-",) * 4
-            if row.bytes is not None:
-                details = str(row.world_size), size(row.bytes), str(row.reason), "yes" if row.exact else "no"
-            state = f"{row.state}: {row.problem}" if row.problem else row.state
-            table.append((row.name, str(row.step), str(row.attempt), *details, state))
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        for line in table:
-            print("  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip())
+        print(table(listing.table_rows(rows)))
     return errors.TRAINING_FAILED if verify and any(row.state == "damaged" for row in rows) else errors.FINISHED
+
+
+def _report(directory: Path, as_json: bool, page: Path | None) -> int:
+    try:
+        found = run_report.gather(directory)
+    except OSError as error:
+        raise UsageError(f"{error.filename or directory} cannot be read: {error.strerror}") from error
+    if page is not None:
+        try:
+            if os.path.lexists(page) and not _is_our_page(page):
+                raise UsageError(f"{page} exists and is not a report of ours, and safelaunch does not overwrite it")
+            replace_text(page, html_report.as_html(found))
+        except OSError as error:
+            raise UsageError(f"{page} cannot be written: {error.strerror}") from error
+    print(codec.dumps(found, indent=1) if as_json else run_report.as_text(found))
+    return errors.FINISHED
+
+
+def _is_our_page(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, errors="replace") as file:
+        return file.read(len(html_report.HEAD)) == html_report.HEAD
 
 
 def _export(directory: Path, out: Path) -> int:

@@ -17,6 +17,7 @@ class Term:
     def __init__(self, job: Job, station: Station, group: Group) -> None:
         self.job, self.station, self.group = job, station, group
         self.saver = Saver(job.store, group.ledger.seed, job.options.keep_checkpoints, job.options.rescue_timeout, None)
+        self.owes_pruning = False
         self.saver.say = self.say
         self.announced: tuple[Node, ...] = ()  # the roster that the user was last told of
         self.longest_pause = group.ledger.longest_pause  # without progress, that the job has come back from
@@ -34,6 +35,7 @@ class Term:
 
     def begin_training(self) -> None:
         if not self.job.metrics.training:
+            self.job.run.event("training", self.group.ledger.attempt, "the ranks are at work")
             self.job.metrics.begin_training()
             self.publish()
 
@@ -47,14 +49,14 @@ class Term:
         manifest, seconds = latest.manifest, self.saver.last_seconds
         job.metrics.observe(job.metrics.checkpoints, seconds)
         job.run.event("checkpoint", attempt, reason, step=manifest.step, folder=latest.path.name, seconds=seconds)
-        tied = manifest.world_size if self.saver.per_rank else self.group.ledger.world_size
+        tied = None if manifest.resizable else manifest.world_size
         self.amend(latest=latest.path.name, step=manifest.step, protected=True, extending=False, world_size=tied)
         self.publish()
         if reason == "periodic":  # otherwise it waits for the end of the attempt, when no writer is left
             self.prune()
 
     def prune(self) -> None:
-        job, pruning = self.job, self.saver.pruning()
+        job, pruning, self.owes_pruning = self.job, self.saver.pruning(), False
 
         def work() -> None:
             if job.store.history.superseded():

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,7 @@ class Manifest:
     created: str
     files: dict[str, FileEntry]
     format_version: int = FORMAT_VERSION
+    resizable: bool = True  # False if it is known to load, in general, only at this world size
 
     @property
     def nbytes(self) -> int:
@@ -79,6 +81,9 @@ class Index:
     donors: dict[int, int]  # for a rank with no record of the step, the rank whose shared small state it takes
     broken_off: int  # as in `Progress`
     format_version: int = FORMAT_VERSION
+    lockstep: tuple[
+        str, ...
+    ] = ()  # the random state that all ranks had alike, so that one's can stand in for another's
 
 
 @dataclass(frozen=True, order=True)
@@ -166,14 +171,14 @@ def read_index(folder: Path) -> Index:
     return codec.decode(Index, json.loads((folder / INDEX).read_bytes()))
 
 
-def verify(folder: Path) -> Manifest:
+def verify(folder: Path, on_read: Callable[[int], None] = lambda nbytes: None) -> Manifest:
     """Read every byte. Raises DamagedError with the first thing that is wrong."""
     manifest = read_manifest(folder)
     for name, entry in manifest.files.items():
         try:
             if (found := (folder / name).stat().st_size) != entry.size:
                 raise DamagedError(f"{name} has {found} bytes, not {entry.size}")
-            if file_checksum(folder / name) != entry.checksum:
+            if file_checksum(folder / name, on_read) != entry.checksum:
                 raise DamagedError(f"{name} does not match its checksum")
         except OSError as error:
             raise DamagedError(f"{name} cannot be read: {error.strerror}") from error

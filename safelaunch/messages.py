@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import signal
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
 AGENT_VARIABLE = "SAFELAUNCH_AGENT"
@@ -100,6 +100,7 @@ class Inventory(Message):
     pieces: tuple[Piece, ...]
     digests: dict[str, str]
     tie: int = FREE
+    own: dict[str, str] = field(default_factory=dict)  # digests of the random state, by part
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,7 @@ class Pulse(Message):
     collective: Collective | None = None
     stack: str = ""
     handling: Fault | None = None
+    restored: int | None = None  # the bytes that a restore in progress has read
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,7 @@ class Reader:
         self.folder = folder
         self.manifest = read_manifest(folder)
         self.index = read_index(folder)
-        self.rank = rank
+        self.rank, self.bytes_read = rank, 0
         self._descriptors: dict[str, int] = {}
 
     def __enter__(self) -> Reader:
@@ -90,6 +90,7 @@ class Reader:
             if not length:
                 raise DamagedError(f"{self.folder / chunk.file} ends early")
             memory, position = memory[length:], position + length
+            self.bytes_read += length
 
     def _require(self, key: str) -> TensorEntry:
         if (entry := self.entry(key)) is None:

@@ -6,6 +6,7 @@ import json
 import math
 import pickle
 from collections import OrderedDict
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,10 +26,12 @@ class Saved:
     reader: Reader
     kinds: dict[str, str]  # of each object's slot
     shared: dict[str, Any]
-    own: dict[str, Any]  # empty for a rank that the saved run did not have
+    own: dict[str, Any]
     buffers: dict[str, torch.Tensor]
     resized: bool = False  # whether the world size is another now
     loaded: dict[str, torch.Tensor] = field(default_factory=dict)
+    stands_in: bool = False  # whether all of it is another rank's, because this one is new or went with its node
+    borrowed: frozenset[str] = frozenset()  # the entries of `own` that are another rank's
 
     @classmethod
     def read(cls, reader: Reader, rank: int, world_size: int | None = None) -> Saved:
@@ -36,14 +39,20 @@ class Saved:
         source = rank if rank < then else 0
         record = reader.record(source)
         tagged, buffers = pickle.loads(record.shared), _buffers_of(record)
-        if (donor := reader.index.donors.get(source)) is not None:
+        own, donor = pickle.loads(record.own) if rank < then else {}, reader.index.donors.get(source)
+        borrowed = {}
+        if donor is not None or rank >= then:
+            borrowed = _lockstep(pickle.loads(reader.record(donor or 0).own), reader.index.lockstep)
+            generators = {**own.get(GLOBAL_GENERATORS, {}), **borrowed.get(GLOBAL_GENERATORS, {})}
+            own = {**own, **borrowed, GLOBAL_GENERATORS: generators}
+        if donor is not None:
             newer = reader.record(donor)
             tagged.update((name, state) for name, state in pickle.loads(newer.shared).items() if name in tagged)
             buffers.update(_buffers_of(newer))
         kinds = {name: kind for name, (kind, _) in tagged.items()}
         shared = {name: state for name, (_, state) in tagged.items()}
-        own = pickle.loads(record.own) if rank < then else {}
-        return cls(reader, kinds, shared, own, buffers, world_size not in (None, then))
+        resized, stands_in = world_size not in (None, then), rank >= then or not record.serial
+        return cls(reader, kinds, shared, own, buffers, resized, stands_in=stands_in, borrowed=frozenset(borrowed))
 
     def host_state(self, name: str, as_named: bool = False) -> Any:
         """The object's `state_dict`, read whole onto the host. With `as_named`, compiled parts keep their prefix."""
@@ -118,6 +127,12 @@ def load_plain(data: bytes) -> Any:
 
 def group_settings(data: bytes) -> list[dict[str, Any]]:
     return [{key: group[key] for key in group if key not in ("params", "param_names")} for group in load_plain(data)]
+
+
+def _lockstep(own: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    found = {name: state for name, state in own.items() if name in names}
+    generators = own.get(GLOBAL_GENERATORS, {}).items()
+    return {**found, GLOBAL_GENERATORS: {kind: state for kind, state in generators if f"<{kind}>" in names}}
 
 
 def _buffers_of(record: Record) -> dict[str, torch.Tensor]:

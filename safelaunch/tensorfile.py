@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 import xxhash
@@ -97,9 +97,10 @@ class FileWriter:
         write_all(self._descriptor, data)
 
 
-def file_checksum(path: Path) -> str:
+def file_checksum(path: Path, on_read: Callable[[int], None] = lambda nbytes: None) -> str:
     checksum, buffer = xxhash.xxh3_128(), memoryview(bytearray(_BUFFER_BYTES))
     with open(path, "rb", buffering=0) as file:
         while length := file.readinto(buffer):
             checksum.update(buffer[:length])
+            on_read(length)
     return checksum.hexdigest()

@@ -4,15 +4,46 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import re
 import sys
 from collections.abc import Iterable, Sequence
+
+_ERASE = "\r\x1b[K"
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_status = False
 
 
 def say(text: str) -> None:
     """Tell the user. A closed terminal must not stop a rescue."""
     with contextlib.suppress(OSError, ValueError):
-        sys.stderr.write(f"safelaunch: {text}\n")
+        sys.stderr.write(f"{_ERASE if _status else ''}safelaunch: {text}\n")
         sys.stderr.flush()
+
+
+def show_status(text: str) -> None:
+    """On a terminal: a line that the next one replaces. An empty one clears it."""
+    global _status
+    with contextlib.suppress(OSError, ValueError):
+        if text or _status:
+            sys.stderr.write(f"{_ERASE}safelaunch: {text}\r" if text else _ERASE)
+            sys.stderr.flush()
+    _status = bool(text)
+
+
+def printable(text: str) -> str:
+    """Control characters are spelled out, so that a message cannot drive the terminal."""
+    return _UNPRINTABLE.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.{2 if seconds < 10 else 1}f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
 
 
 def count(number: int, noun: str) -> str:

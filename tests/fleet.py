@@ -56,7 +56,11 @@ class Notes:
         return json.loads((self.run / f"failures/attempt-{attempt}/report.json").read_text())
 
     def checkpoints(self):
-        return {path.parent.name: manifest(path.parent) for path in self.run.glob("checkpoints/*/manifest.json")}
+        found = {}
+        for path in self.run.glob("checkpoints/*"):
+            with contextlib.suppress(FileNotFoundError):  # not committed yet, or pruned
+                found[path.name] = manifest(path)
+        return found
 
     def starts(self):
         """The checkpoint that each attempt began from."""

@@ -316,7 +316,7 @@ class Agent:
         here = tuple(peer.node.id for peer in group.roster if not peer.lost and not peer.leaving)
         group.amend(running=False, settled=True, members=here)
         group.tell_roster(p.Finish())
-        if not any(peer.silent for peer in group.roster):
+        if not any(peer.lost and not peer.leaving for peer in group.roster):
             self._prune(group, latest)
 
     def _commit(self, group, step):

@@ -9,7 +9,7 @@ from safelaunch.journal import SLOTS, Journal, Record
 from safelaunch.launcher.coverage import share_out
 from safelaunch.launcher.evidence import Copies
 from safelaunch.launcher.failures import Failure, Symptoms, judge
-from safelaunch.launcher.policy import RestartPolicy
+from safelaunch.launcher.policy import Circumstances, RestartPolicy
 from safelaunch.messages import Fault, Piece
 from safelaunch.text import name_ranks
 
@@ -71,6 +71,35 @@ def test_budget(max_restarts, protected, saved, seconds, restarts):
 def test_identical_failures(failures, goes_on):
     policy = RestartPolicy(99)
     assert [policy.decide(f, True, 0, 0).restart for f in failures] == [True] * (len(failures) - 1) + [goes_on]
+
+
+LOST = Failure(0, "host", "node_lost", "its node is lost", "", 7, 1)
+
+
+@pytest.mark.parametrize(
+    ("max_restarts", "history", "outcome"),
+    [
+        (None, [("a", 1), ("a", 2), ("a", 3), ("b", 4), ("c", 5)], "rrerr"),
+        (None, [("a", 1), ("b", 2), ("a", 3), ("a", 4)], "rrrx"),
+        (None, [("a", 1), ("a", 1), ("b", 1)], "rex"),  # a bug: the third try fails without that node too
+        (None, [("", 1), ("", 2), ("", 3)], "rrr"),  # every node fails
+        (1, [("a", 1), ("a", 1)], "rx"),
+    ],
+)
+def test_a_node_that_is_always_to_blame_leaves(max_restarts, history, outcome):
+    """Each failure meets a new policy, as under a new leader."""
+    budget, seen = None, ""
+    for node, step in history:
+        policy = RestartPolicy(max_restarts, budget)
+        decision = policy.decide(failure(step), True, 0, 0, Circumstances(node, node, dispensable=True))
+        budget, seen = policy.budget_now(), seen + ("e" if decision.evict else "r" if decision.restart else "x")
+    assert seen == outcome
+
+
+@pytest.mark.parametrize(("in_training", "restarts"), [(True, [True, True, False]), (False, [True] * 3)])
+def test_a_lost_node_spends_no_budget_unless_one_step_keeps_taking_it(in_training, restarts):
+    policy, where = RestartPolicy(0), Circumstances(gone=True, in_training=in_training)
+    assert [policy.decide(LOST, True, 0, 0, where).restart for _ in range(3)] == restarts
 
 
 def test_replicas_share_the_bytes_of_one_copy():

@@ -109,7 +109,10 @@ def test_a_node_that_is_cut_off_leaves_no_trace_and_comes_back(tmp_path, rank):
         fleet.open_gate()
         fleet.lab.heal(stale)
         fleet.await_training(2, 3)
-        assert len(fleet.finish()) == 3
+        fleet.kill(fleet.host_of(0, attempt=2))  # the node that came back must know that the others can be reached
+        fleet.await_training(3, 2)
+        assert "from 2 ranks" in fleet.jobs[stale].stderr().rpartition("its node is lost")[2]
+        assert len(fleet.finish()) == 2
         fleet.check_training()
 
 

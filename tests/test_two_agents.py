@@ -85,3 +85,16 @@ def test_a_node_that_never_comes_is_named(tmp_path):
     flags = ["--rdzv-conf=timeout=15", write_script(tmp_path, "")]
     for result in together(tmp_path, *([*node, *flags] for node in static(3))):
         assert result.status == 75 and "after 15 s, no node has come with --node-rank 2" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("stopped", [0, 1])
+def test_an_unprotected_job_is_not_started_again_whichever_node_is_stopped(tmp_path, stopped):
+    script = write_script(tmp_path, "import signal; print('up', flush=True); signal.pause()")
+    with contextlib.ExitStack() as stack:
+        jobs = [stack.enter_context(Job(tmp_path, [*node, "--local-addr=127.0.0.1", script])) for node in static()]
+        for job in jobs:
+            job.await_output("up")
+        jobs[stopped].process.terminate()
+        assert [job.wait().status for job in (jobs[stopped], jobs[1 - stopped])] == [143, 1]
+        assert "so it restarts only with --max-restarts" in jobs[1 - stopped].stderr()

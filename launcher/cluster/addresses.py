@@ -32,7 +32,9 @@ def _parse(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None
 
 def is_loopback(address: str) -> bool:
     """By its spelling alone. A host's own name often resolves to 127.0.1.1 there, and to a real address elsewhere."""
-    return address == "localhost" or ((parsed := _parse(address)) is not None and parsed.is_loopback)
+    return address == "localhost" or (
+        (parsed := _parse(address)) is not None and (parsed.is_loopback or parsed.is_unspecified)
+    )
 
 
 def _family(address: str) -> socket.AddressFamily:
@@ -49,10 +51,10 @@ def own_addresses(host: str) -> list[str]:
     return found
 
 
-def advertised(endpoints: Sequence[Endpoint], shared: bool) -> str | None:
+def advertised(endpoints: Sequence[Endpoint]) -> str | None:
     """The address from which we reach the store, since the peers are on its network too. None if it is not known yet.
 
-    With `shared`, an endpoint on loopback may be a member or a proxy that runs on every node.
+    An endpoint on loopback says nothing: the others may know this node by its name, or each have a member of etcd.
     """
     sources = []
     for endpoint in endpoints:
@@ -62,8 +64,11 @@ def advertised(endpoints: Sequence[Endpoint], shared: bool) -> str | None:
                 probe.connect((address, endpoint.port))
                 source = str(probe.getsockname()[0])
                 sources.append(endpoint.host if is_loopback(source) and not is_loopback(endpoint.host) else source)
-    if shared and sources:
-        sources += own_addresses(socket.gethostname())
+    if sources and all(map(is_loopback, sources)):
+        name = socket.gethostname()
+        sources += [
+            name if is_loopback(address) else address for address in sorted(own_addresses(name), key=is_loopback)
+        ]
     return min(sources, key=is_loopback, default=None)
 
 

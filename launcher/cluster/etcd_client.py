@@ -68,7 +68,7 @@ class EtcdClient:
             from etcd3gw.exceptions import Etcd3Exception
         except ImportError as error:
             raise UsageError("--rdzv-backend=etcd3 needs etcd3gw: install safelaunch with its `etcd` extra") from error
-        self._errors = (Etcd3Exception, requests.RequestException, ValueError)
+        self._errors = (Etcd3Exception, OSError, ValueError)
         self.endpoints = endpoints(endpoint_list, 2379)
         self.prefix = str(conf.get("key_prefix", "/safelaunch")).rstrip("/")
         authority = _file(conf, "ca_cert", "cacert")

@@ -50,6 +50,7 @@ class Place:
     store_name: str
     duties: Duties
     history: Callable[[], History]
+    has_leases: bool = True  # or else a claim lapses only for a node that has been watching it
     ledger: p.Ledger | None = None
     lost: set[str] = field(default_factory=set)  # leaders that we have lost
     dead: set[str] = field(default_factory=set)  # those of them that are known to have ended
@@ -73,6 +74,7 @@ class Leadership(Group):
         self._place, self._seat = place, place.seat
         self._began = self._arrived = self.loop.now()
         self._confirmed: list[Peer] = []  # the roster that we were last seen to hold the seat for
+        self._established = inherited is not None
         self._superseded = False
         self._objection: str | None = None
         if inherited is not None:
@@ -99,6 +101,11 @@ class Leadership(Group):
             link.send(p.Elsewhere() if outranks else p.Refusal(reason))
             link.close()
             self._object(reason)
+            return
+        if self.ledger.begun and join.ledger and join.ledger.begun and join.ledger.run_dir != self.ledger.run_dir:
+            text = f"error: another launch has this --rdzv-id now, with the run directory {self.ledger.run_dir}"
+            link.send(p.Verdict(join.ledger.launch, errors.REPLACE_NODE, text))
+            link.close()
             return
         if (earlier := self.others.get(join.node.id)) is not None:
             earlier.drop("its connection broke")
@@ -189,7 +196,7 @@ class Leadership(Group):
         seat = self._seat
         if self._superseded or self.me.node.node_rank:
             return True
-        if not seat.known or seat.holder is None or seat.mine:
+        if not seat.known or seat.holder is None or seat.mine or seat.within_reach:
             return False
         # A leader that we have lost holds the seat until its lease ends. If it does not end, we were the ones cut off.
         waiting = self.loop.now() - self._began < 2 * self.settings.node_seconds
@@ -227,7 +234,7 @@ class Leadership(Group):
                 self._give_way(self._on_storage(functools.partial(history.launch_of, taken), None))
             number = max(taken, self.ledger.attempt) + 1
             if self._on_storage(functools.partial(history.claim, number), True):
-                self.roster = roster
+                self.roster, self._place.lost = roster, set(self._place.dead)
                 self.amend(attempt=number, settled=self.ledger.settled and not behind)
                 return True
             self._confirmed = []
@@ -253,6 +260,7 @@ class Leadership(Group):
 
     def _best_offer(self) -> p.Ledger | None:
         offers = [peer.offer for peer in self.others.values() if peer.offer is not None and peer.offer.begun]
+        offers = [offer for offer in offers if not self.ledger.begun or offer.run_dir == self.ledger.run_dir]
         best = max(offers, key=lambda offer: offer.age, default=None)
         return best if best is not None and best.age > self.ledger.age else None
 
@@ -278,6 +286,9 @@ class Leadership(Group):
                 complete = len(roster) == self.settings.most or (known is not None and known - gone <= here)
                 if complete or now >= enough_at + self.settings.last_call_seconds:
                     return roster
+            elif self._established:  # if we are only cut off from the others, their heir can now take the seat
+                self._established, self._confirmed = False, []
+                self._seat.want(self._place.wish(established=False))
             elif now >= deadline:
                 raise TooFewError(f"after {self.settings.join_seconds:g} s, {self._shortage()}")
             elif now >= said_at:
@@ -304,6 +315,7 @@ class Leadership(Group):
     def _confirm(self, roster: list[Peer], deadline: float) -> bool:
         """Whether the store says, from now on, that we lead, and the roster still stands."""
         seat, loop = self._seat, self.loop
+        self._established = True
         seat.want(self._place.wish(established=True))
         said_at = loop.now() + _NEWS_SECONDS
         while not loop.until(lambda: seat.mine or self._must_stop(), 1.0):

@@ -14,6 +14,7 @@ from . import protocol as p
 from .keyvalue import StoreRefusedError
 from .leadership import GATHER_SECONDS, Leadership, Place
 from .network import Link
+from .seat import Wish
 from .settings import Endpoint
 
 _NEWS_SECONDS = 5.0  # of waiting, after which the user is told for what
@@ -58,7 +59,7 @@ class Membership:
                     link = self._find_heir(link)
                 self._duties.obey(p.Finish())
         except _OverError as over:
-            return over.verdict
+            return self._stop().verdict if self._loop.signals and over.verdict.status else over.verdict
         finally:
             self._seat.want(None)
 
@@ -67,6 +68,11 @@ class Membership:
 
     def _stop(self) -> _OverError:
         return self._end(errors.SIGNAL_BASE + self._loop.signals[0])
+
+    def _end_if_decided(self) -> None:
+        """A leader may go between its decision and its last word."""
+        if (ledger := self._place.ledger) is not None and ledger.status is not None:
+            raise self._end(ledger.status)
 
     # Callers.
 
@@ -121,6 +127,8 @@ class Membership:
             link.close()
         if isinstance(answer, p.Refusal):
             raise UsageError(answer.reason)
+        if isinstance(answer, p.Verdict):
+            raise _OverError(answer)
         if interrupted():
             raise self._stop()
         return link
@@ -130,6 +138,7 @@ class Membership:
     def _seek(self) -> Link | None:
         """The link to the leader. None once this node has had a term of its own."""
         place, seat, loop = self._place, self._seat, self._loop
+        self._end_if_decided()
         began, said = loop.now(), False
         seat.want(wish := place.wish(established=False))
         rounds, problem = seat.rounds, f"{place.store_name} does not answer"
@@ -178,6 +187,7 @@ class Membership:
         """No store is needed for this: the survivors must save though the store has gone with the leader."""
         place, leader = self._place, self._following
         assert leader is not None
+        self._end_if_decided()
         place.lost.add(leader.id)
         self._bereft = True
         try:
@@ -256,7 +266,7 @@ class Membership:
                     link.close()
                     self._loop.until(lambda: link.lost, _PARTING_SECONDS)
                     raise
-                place.ledger = message
+                self._note_ledger(message)
         elif isinstance(message, p.Refusal):
             raise UsageError(message.reason)
         elif isinstance(message, p.Verdict):
@@ -272,6 +282,14 @@ class Membership:
             self._duties.obey(message)
         return True
 
+    def _note_ledger(self, ledger: p.Ledger) -> None:
+        place, before = self._place, self._place.ledger
+        place.ledger = ledger
+        if before is None or ledger.attempt > before.attempt:
+            place.lost = set(place.dead)  # the others were only out of our reach
+        if not place.has_leases and (before is None or ledger.heirs != before.heirs):
+            self._seat.want(Wish(None) if place.me in ledger.heirs else None)
+
     def _serve_term(self, inherited: Sequence[p.Node] | None) -> None:
         place = self._place
         if place.ledger is None:
@@ -283,7 +301,8 @@ class Membership:
             term.await_survivors()
             status = self._lead(term)
             if status is not None:
-                verdict = p.Verdict(term.ledger.launch, status) if status in _SHARED_STATUSES else None
+                shared = status if status in _SHARED_STATUSES else term.ledger.status
+                verdict = None if shared is None else p.Verdict(term.ledger.launch, shared)
                 raise self._end(status)
             leaving = False
         except FatalError as error:

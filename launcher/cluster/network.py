@@ -18,7 +18,7 @@ from safelaunch.messages import Message
 
 from ..loop import UNHEALTHY_SECONDS, Loop
 
-CONNECT_SECONDS = 2.0
+_CONNECT_SECONDS, _RESOLVE_SECONDS = 2.0, 30.0
 _BEATS = 8  # that must be missed in a row. They are counted, not timed, so a suspended job loses no node
 _STRANGER_BYTES = 1 << 20
 
@@ -71,7 +71,7 @@ class Network:
 
         async def call() -> None:
             try:
-                streams = await asyncio.wait_for(asyncio.open_connection(address, port), CONNECT_SECONDS)
+                streams = await self._open(address, port)
             except (OSError, UnicodeError, asyncio.TimeoutError) as error:
                 refused = isinstance(error, ConnectionRefusedError)
                 how = "connection refused" if refused else getattr(error, "strerror", None) or "timed out"
@@ -85,6 +85,15 @@ class Network:
 
         self._io.call_soon_threadsafe(begin)
         return link
+
+    async def _open(self, address: str, port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+        """A slow resolver must not make a live peer look dead, so it has a limit of its own."""
+        found = await asyncio.wait_for(self._io.getaddrinfo(address, port, type=socket.SOCK_STREAM), _RESOLVE_SECONDS)
+        *others, last = (str(info[4][0]) for info in found)
+        for other in others:
+            with contextlib.suppress(OSError, asyncio.TimeoutError):
+                return await asyncio.wait_for(asyncio.open_connection(other, port), _CONNECT_SECONDS)
+        return await asyncio.wait_for(asyncio.open_connection(last, port), _CONNECT_SECONDS)
 
     def _new_link(self) -> tuple[Link, asyncio.Queue[bytes | None]]:
         outbox: asyncio.Queue[bytes | None] = asyncio.Queue()

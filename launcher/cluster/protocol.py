@@ -47,6 +47,8 @@ class Ledger(Message):
     settled: bool = False  # whether that holds every step that the attempt finished
     world_size: int | None = None  # if the state loads at no other
     budget: Budget = Budget()
+    judged: int | None = None  # the last attempt whose failure `budget` has counted
+    status: int | None = None  # the job's, once it is decided
     longest_pause: float = 0.0
 
     @property

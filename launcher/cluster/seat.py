@@ -46,6 +46,14 @@ class Seat:
         return self.known and self.holder is not None and self.holder.node.id == self._me
 
     @property
+    def within_reach(self) -> bool:
+        """Whether the next round will try for it."""
+        wish = self._wish
+        return (
+            wish is not None and wish.claim is not None and may_replace(self.holder, wish.claim, wish.launch, wish.dead)
+        )
+
+    @property
     def idle(self) -> bool:
         return not self._busy
 
@@ -90,6 +98,8 @@ class Seat:
             self.holder, self.error, self.reached = self._decode(text := future.result()), None, True
         except StoreError as error:
             self.error = error
+        except Exception as error:  # whatever a store or a proxy answers, training must go on
+            self.error = StoreError(f"{type(error).__name__}: {error}")
         if wish is not self._wish:
             self._begin()
             return
@@ -107,7 +117,7 @@ class Seat:
             self._loop.later(_RETRY_SECONDS, go_on)
         elif self.mine:
             self._loop.later(self._seconds / _RENEWALS, go_on)
-        elif wish.claim is not None and may_replace(self.holder, wish.claim, wish.launch, wish.dead):
+        elif self.within_reach:
             self._begin()  # it changed hands between our reading and our writing
         else:
             self._after(

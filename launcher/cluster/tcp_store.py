@@ -40,8 +40,12 @@ def serve(address: str, port: int) -> TCPStore:
 class TcpKeyValue:
     """It has no leases. A holder counts up a second key, and each reader times that count on its own clock."""
 
-    def __init__(self, endpoint: Endpoint, is_host: bool | None) -> None:
-        """With `is_host` None, we serve the store if its name is ours and nobody else does."""
+    def __init__(self, endpoint: Endpoint, is_host: bool | None, local_only: bool = True) -> None:
+        """With `is_host` None, we serve the store if its name is ours and nobody else does.
+
+        Unless `local_only`, `localhost` is only what this node calls the store, and it is served to the network.
+        """
+        self._listen_on = endpoint.host if local_only or not addresses.is_loopback(endpoint.host) else ""
         self._endpoint, self._is_host = endpoint, is_host
         self._lock = threading.RLock()
         self._store: TCPStore | None = None
@@ -55,7 +59,7 @@ class TcpKeyValue:
         with self._lock:
             if self._store is None and (self._is_host or (self._is_host is None and addresses.own_addresses(host))):
                 try:
-                    self._store, self.serving = serve(host, port), True
+                    self._store, self.serving = serve(self._listen_on, port), True
                 except OSError as error:
                     if self._is_host:
                         raise StoreError(f"this node is to serve it, and cannot: {error.strerror}") from error

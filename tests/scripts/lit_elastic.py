@@ -40,6 +40,6 @@ class Model(pl.LightningModule):
 torch.manual_seed(0)
 model, data = Model(), TensorDataset(torch.arange(CONFIG["samples"]), torch.randn(CONFIG["samples"], 5))
 quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False, "logger": False}
-trainer = pl.Trainer(accelerator="cpu", devices=1, num_nodes=4, strategy="ddp", max_epochs=10**6, **quiet)
+trainer = pl.Trainer(accelerator="cpu", devices=1, num_nodes=4, max_epochs=10**6, **quiet)
 trainer.fit(model, DataLoader(data, 3, shuffle=True))
 shout(weights=digest(model))

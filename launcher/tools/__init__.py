@@ -1,0 +1,1 @@
+"""The subcommands that rehearse a job or describe a run."""

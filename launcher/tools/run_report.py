@@ -1,0 +1,91 @@
+"""`safelaunch report`: a run's attempts, root causes and checkpoints, and where its time went."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safelaunch.text import count, duration, printable, some, table
+
+from ..failures import Failure
+from ..report import root_cause_text
+from ..rundir import is_held
+from . import listing, timeline
+from .listing import Row
+from .timeline import AttemptSummary
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RunReport:
+    run_dir: str
+    live: bool
+    status: int | None  # that the last agent to end had, unless the run is live
+    seconds: dict[str, float]
+    goodput: float | None  # training that was kept, over all the time in `seconds`
+    attempts: tuple[AttemptSummary, ...]
+    checkpoints: tuple[Row, ...]
+    format_version: int = FORMAT_VERSION
+
+    @property
+    def headline(self) -> str:
+        state = "is running" if self.live else "has no record of its end"
+        if not self.live and self.status is not None:
+            state = "has finished" if self.status == 0 else f"ended with status {self.status}"
+        failures = sum(attempt.root_cause is not None for attempt in self.attempts)
+        lost = sum(attempt.steps_lost for attempt in self.attempts)
+        counts = count(len(self.attempts), "attempt"), count(failures, "failure"), count(lost, "step")
+        return f"The run {state}: {', '.join(counts)} lost."
+
+    def time_rows(self) -> list[tuple[str, ...]]:
+        total = sum(self.seconds.values()) or 1.0
+        rows = [(phase, duration(seconds), f"{seconds / total:.1%}") for phase, seconds in self.seconds.items()]
+        return [("phase", "time", "share"), *rows]
+
+    def attempt_rows(self) -> list[tuple[str, ...]]:
+        rows: list[tuple[str, ...]] = [("attempt", "ranks", "hosts", "steps", "time", "end")]
+        for found in self.attempts:
+            steps = (
+                f"{found.first_step} to {found.last_step}" if found.first_step is not None and found.last_step else "-"
+            )
+            end = found.ending
+            if (root := found.root_cause) is not None:
+                end = headline_of(root)
+            elif found.decision:
+                end = f"{found.ending}: {found.decision}"
+            seconds = sum(span.end - span.start for span in found.spans)
+            rows.append(
+                (str(found.attempt), str(found.world_size or "-"), some(found.hosts), steps, duration(seconds), end)
+            )
+        return rows
+
+
+def headline_of(root: Failure) -> str:
+    line = root.message.partition("\n")[0]
+    return f"rank {root.rank} ({root.host}): {line if len(line) <= 80 else line[:77] + '...'}"
+
+
+def gather(run_dir: Path) -> RunReport:
+    live, events = is_held(run_dir), timeline.read_events(run_dir)
+    attempts = tuple(timeline.attempts(run_dir, events, live))
+    last = attempts[-1].attempt if attempts else -1
+    status = next((e.status for e in reversed(events) if e.event == "job_ended" and e.attempt >= last), None)
+    seconds = timeline.totals(attempts)
+    goodput = seconds["training"] / total if (total := sum(seconds.values())) else None
+    checkpoints = tuple(listing.rows(run_dir / "checkpoints", verify=False))
+    return RunReport(str(run_dir.absolute()), live, None if live else status, seconds, goodput, attempts, checkpoints)
+
+
+def failure_text(attempt: AttemptSummary) -> str:
+    assert attempt.root_cause is not None
+    lost = [f"{count(attempt.steps_lost, 'finished step')} lost"] if attempt.steps_lost else []
+    return "\n".join(filter(None, [root_cause_text(attempt.root_cause), *lost, *attempt.notes, attempt.decision]))
+
+
+def as_text(report: RunReport) -> str:
+    parts = [f"{report.run_dir}\n{report.headline}", table(report.time_rows()), table(report.attempt_rows())]
+    parts.append(table(listing.table_rows(report.checkpoints)) if report.checkpoints else "no checkpoints")
+    if failed := [attempt for attempt in report.attempts if attempt.root_cause is not None]:
+        parts.append(f"The last failure, in attempt {failed[-1].attempt}: {failure_text(failed[-1])}")
+    return printable("\n\n".join(parts))

@@ -1,0 +1,169 @@
+"""Turns a run's records into its attempts, and where their time went."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from safelaunch import codec
+
+from ..failures import Failure
+from ..report import Report
+
+PHASES = ("start-up", "training", "redone", "detection", "rescue", "restart")
+
+
+@dataclass(frozen=True)
+class Event:
+    time: float
+    event: str
+    attempt: int
+    reason: str = ""
+    node: str = ""  # whose log it is from
+    step: int | None = None
+    status: int | None = None
+    hosts: tuple[str, ...] = ()
+    ranks: tuple[int, ...] = ()
+    age: float = 0.0  # of a failure: how long ago it began
+    steps_lost: int = 0
+
+
+@dataclass(frozen=True)
+class Span:
+    phase: str
+    start: float
+    end: float
+
+
+@dataclass(frozen=True)
+class AttemptSummary:
+    attempt: int
+    reason: str  # for its start
+    hosts: tuple[str, ...]
+    world_size: int | None
+    first_step: int | None
+    last_step: int | None  # that was saved or is known to have been finished
+    ending: str  # "failed", "stopped", "regrouped", "refused", "finished", "running" or "unknown"
+    root_cause: Failure | None
+    steps_lost: int
+    decision: str
+    notes: tuple[str, ...]
+    spans: tuple[Span, ...]
+    saves: tuple[tuple[float, ...], ...]  # the time and the step of each checkpoint
+
+
+def read_events(run_dir: Path) -> list[Event]:
+    """A line that is cut short, as the last of a live log may be, is left out."""
+    events = []
+    for log in sorted(run_dir.glob("events/*.jsonl")):
+        for line in log.read_bytes().splitlines():
+            try:
+                event = codec.decode(Event, {**json.loads(line), "node": log.stem})
+            except (ValueError, TypeError):
+                continue
+            if isinstance(event.time, int | float) and isinstance(event.attempt, int):
+                events.append(event)
+    return sorted(events, key=lambda event: (event.attempt, event.time))
+
+
+def _read_report(run_dir: Path, attempt: int) -> Report | None:
+    try:
+        return codec.decode(Report, json.loads((run_dir / f"failures/attempt-{attempt}/report.json").read_bytes()))
+    except (OSError, ValueError):
+        return None
+
+
+def _first(events: Iterable[Event], *names: str) -> Event | None:
+    return next((event for event in events if event.event in names), None)
+
+
+def attempts(run_dir: Path, events: list[Event], live: bool) -> Iterator[AttemptSummary]:
+    by_attempt: dict[int, list[Event]] = defaultdict(list)
+    for event in events:
+        by_attempt[event.attempt].append(event)
+    starts = [start for own in by_attempt.values() if (start := _first(own, "attempt_started")) is not None]
+    for start, following in zip(starts, [*starts[1:], None], strict=False):
+        running = live and following is None and _first(by_attempt[start.attempt], "job_ended") is None
+        running |= live and following is None and len(start.hosts) > 1 and not _ended_for_all(by_attempt[start.attempt])
+        yield _summarize(start, by_attempt[start.attempt], following, _read_report(run_dir, start.attempt), running)
+
+
+def _ended_for_all(events: list[Event]) -> bool:
+    return any(event.event == "job_ended" and event.status in (0, 1, 2) for event in events)
+
+
+def _summarize(
+    start: Event, events: list[Event], following: Event | None, report: Report | None, running: bool
+) -> AttemptSummary:
+    continued = following is not None and following.reason != "launch"
+    # A node that was cut off tells a story of its own. That of the node that led on is the one that counts.
+    teller = following.node if following is not None and continued else start.node
+    own = sorted(events, key=lambda event: event.node != teller)
+    ending = _first(reversed([e for e in own if e.node == own[0].node]), "failure", "signal", "regroup", "refused")
+    ending = ending or _first(own, "failure", "signal", "regroup", "refused")
+    saves = [
+        event
+        for event in events
+        if event.event == "checkpoint" and event.node in (start.node, teller, ending and ending.node)
+    ]
+    end = following.time if following is not None and continued else time.time() if running else events[-1].time
+    ready = _first(events, "resumed") or _first(events, "training")
+    recovery = report.recovery if report is not None else None
+    unsaved = _first(reversed(own), "not_saved")
+    lost = recovery.steps_lost if recovery is not None else unsaved.steps_lost if unsaved is not None else 0
+    last_step = recovery.finished_step if recovery is not None else saves[-1].step if saves else start.step
+
+    stopped_at = ending.time - ending.age if ending is not None else end
+    trained_at = ready.time if ready is not None else stopped_at
+    marks = [("start-up" if start.reason == "launch" else "restart", start.time), ("training", trained_at)]
+    if lost and last_step is not None:  # each counts as the attempt's average step
+        share = lost / max(lost, last_step - (start.step or 0))
+        marks.append(("redone", stopped_at - share * (stopped_at - trained_at)))
+    if ending is not None:
+        rescues = [e.time for e in own if e.event in ("checkpoint", "not_saved") and e.node == ending.node]
+        saved_at = max([ending.time, *rescues])
+        marks += [("detection", stopped_at), ("rescue", ending.time), ("restart" if continued else "rescue", saved_at)]
+    return AttemptSummary(
+        start.attempt,
+        start.reason,
+        start.hosts or (start.node,),
+        sum(start.ranks) or None,
+        start.step,
+        last_step,
+        _ending(ending, events, running),
+        report.root_cause if report is not None else None,
+        lost,
+        report.decision if report is not None else ending.reason if ending is not None else "",
+        recovery.notes if recovery is not None else (),
+        tuple(_spans(marks, end)),
+        tuple((save.time, save.step or 0) for save in saves),
+    )
+
+
+def _ending(ending: Event | None, events: list[Event], running: bool) -> str:
+    if any(event.event == "job_ended" and event.status == 0 for event in events):
+        return "finished"
+    if ending is None:
+        return "running" if running else "unknown"
+    return {"failure": "failed", "signal": "stopped", "regroup": "regrouped", "refused": "refused"}[ending.event]
+
+
+def _spans(marks: list[tuple[str, float]], end: float) -> Iterator[Span]:
+    """Times from two hosts may be out of order, and then a span is empty."""
+    position = marks[0][1]
+    for (phase, _), until in zip(marks, [*(at for _, at in marks[1:]), end], strict=True):
+        if until > position:
+            yield Span(phase, position, until)
+            position = until
+
+
+def totals(summaries: Iterable[AttemptSummary]) -> dict[str, float]:
+    seconds = dict.fromkeys(PHASES, 0.0)
+    for summary in summaries:
+        for span in summary.spans:
+            seconds[span.phase] += span.end - span.start
+    return seconds
