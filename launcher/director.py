@@ -74,9 +74,10 @@ class Director:
     def _prepare(self) -> Start | None:
         """None if told to stop meanwhile."""
         job, term, group = self._job, self._term, self._group
-        if self._unconfirmed is not None:  # it is now known that we were not the ones who were cut off
-            job.run.write_report(self._unconfirmed.report, self._unconfirmed.lines)
-            self._unconfirmed = None
+        if (reported := self._unconfirmed) is not None:
+            self._unconfirmed, lost = None, {peer.node.id for peer in self._attempt.crew.roster if peer.lost}
+            if not any(peer.node.id in lost for peer in group.roster):  # the job goes on without them, as we told it
+                job.run.write_report(reported.report, reported.lines)
         term.verify()
         ledger, latest = group.ledger, term.saver.latest
         name, protected = latest.path.name if latest else None, ledger.protected or latest is not None
@@ -356,7 +357,7 @@ class Director:
         disputed = crew.in_doubt and found.root_cause.kind == "node_lost" and self._group.ledger.status is None
         self._unconfirmed = reported if crew.in_doubt else None
         if final or not disputed:
-            run.write_report(found, lines, replace=not disputed)
+            run.write_report(found, lines, disputed=disputed)
             for failure in found.failures:
                 if crew.members[failure.rank].lost:
                     path = run.error_file(found.attempt, failure.rank)

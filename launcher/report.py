@@ -41,6 +41,10 @@ class Report:
     def failures(self) -> tuple[Failure, ...]:
         return self.root_cause, *self.victims, *self.other_failures
 
+    @property
+    def lost_ranks(self) -> int:
+        return sum(failure.kind == "node_lost" for failure in self.failures)
+
 
 @dataclass(frozen=True)
 class Reported(Message):

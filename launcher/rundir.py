@@ -129,11 +129,13 @@ class RunDirectory:
 
         self.later(append)
 
-    def write_report(self, report: Report, lines: Sequence[str], replace: bool = True) -> None:
+    def write_report(self, report: Report, lines: Sequence[str], disputed: bool = False) -> None:
+        """Of the two sides of a broken link, the one that lost fewer ranks is likelier to be right."""
         folder = self.failures(report.attempt)
 
         def write() -> None:
-            if replace or not (folder / "report.json").exists():
+            other = read_report(self.path, report.attempt) if disputed else None
+            if other is None or other.lost_ranks > report.lost_ranks:
                 replace_text(folder / "report.json", codec.dumps(report, indent=1) + "\n")
                 replace_text(folder / "report.txt", report_text(report, lines))
 
@@ -157,6 +159,13 @@ class RunDirectory:
                 if not warned:
                     warned = True
                     say(f"warning: cannot write to {self.path}: {error.strerror or error}")
+
+
+def read_report(run_dir: Path, attempt: int) -> Report | None:
+    try:
+        return codec.decode(Report, json.loads((run_dir / f"failures/attempt-{attempt}/report.json").read_bytes()))
+    except (OSError, ValueError):
+        return None
 
 
 def _mark(run_dir: Path, launch: str) -> Path:

@@ -52,9 +52,9 @@ class Ledger(Message):
     longest_pause: float = 0.0
 
     @property
-    def age(self) -> tuple[bool, int, int]:
+    def age(self) -> tuple[bool, int, int, int]:
         """Of two ledgers, the one with the greater age is the one to go on from."""
-        return self.begun, self.attempt, self.step
+        return self.begun, self.attempt, self.step, len(self.members)
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from safelaunch import codec
 
 from ..failures import Failure
 from ..report import Report
+from ..rundir import read_report
 
 PHASES = ("start-up", "training", "redone", "detection", "rescue", "restart")
 
@@ -70,13 +71,6 @@ def read_events(run_dir: Path) -> list[Event]:
     return sorted(events, key=lambda event: (event.attempt, event.time))
 
 
-def _read_report(run_dir: Path, attempt: int) -> Report | None:
-    try:
-        return codec.decode(Report, json.loads((run_dir / f"failures/attempt-{attempt}/report.json").read_bytes()))
-    except (OSError, ValueError):
-        return None
-
-
 def _first(events: Iterable[Event], *names: str) -> Event | None:
     return next((event for event in events if event.event in names), None)
 
@@ -89,7 +83,7 @@ def attempts(run_dir: Path, events: list[Event], live: bool) -> Iterator[Attempt
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         running = live and following is None and _first(by_attempt[start.attempt], "job_ended") is None
         running |= live and following is None and len(start.hosts) > 1 and not _ended_for_all(by_attempt[start.attempt])
-        yield _summarize(start, by_attempt[start.attempt], following, _read_report(run_dir, start.attempt), running)
+        yield _summarize(start, by_attempt[start.attempt], following, read_report(run_dir, start.attempt), running)
 
 
 def _ended_for_all(events: list[Event]) -> bool:

@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import sys
+import threading
 import time
 
 import numpy as np
@@ -19,8 +20,18 @@ from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 from safelaunch.handlers import ResumableLoader, protect
 
 
-def raises(number, frame):
-    raise ValueError(f"the soak's exception {''.join(random.SystemRandom().choices('abcdefgh', k=6))}")
+class Planted(BaseException):
+    """It can surface anywhere, and no `except Exception` on the way may take it for its own."""
+
+
+def raises(*_):
+    raise Planted("the soak's exception")
+
+
+def again(unraisable):
+    """It surfaced in a destructor."""
+    number = signal.SIGUSR1 if unraisable.exc_type is Planted else signal.SIGUSR2
+    threading.Timer(0.01, os.kill, (os.getpid(), number)).start()
 
 
 def marks(model, optimizer, scheduler):
@@ -30,7 +41,10 @@ def marks(model, optimizer, scheduler):
     ]
     local = (getattr(tensor, "_local_tensor", tensor).detach().numpy().tobytes() for tensor in tensors)
     settings = repr((optimizer.param_groups[0]["lr"], scheduler.last_epoch)).encode()
-    chance = torch.get_rng_state().numpy().tobytes() + repr((random.getstate(), np.random.get_state()[1:3])).encode()
+    chance = (
+        torch.get_rng_state().numpy().tobytes()
+        + repr((hash(random.getstate()[1]), hash(tuple(np.random.get_state()[1])), np.random.get_state()[2])).encode()
+    )
     return {"state": xxhash.xxh3_64_hexdigest(b"".join([*local, settings])), "chance": xxhash.xxh3_64_hexdigest(chance)}
 
 
@@ -114,5 +128,6 @@ def lightning():
 torch.set_num_threads(1)
 signal.signal(signal.SIGUSR1, raises)
 signal.signal(signal.SIGUSR2, lambda *_: sys.exit(3))
+sys.unraisablehook = again
 shout(pid=os.getpid(), parent=os.getppid())
 lightning() if CONFIG["mode"] == "lightning" else plain()
