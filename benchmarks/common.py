@@ -22,7 +22,9 @@ def command(launcher, ranks, script, *arguments, flags=()):
 def run(launcher, *arguments, flags=()):
     """Returns the launch time and the workload's stamps. The monotonic clock is the same in every process."""
     environment = dict(os.environ)
-    if launcher == "torchrun":
+    if launcher == "ft_launcher":
+        flags = [*flags, "--ignore-missing-fault-tol-cfg", "--standalone", "--monitor-interval=0.1"]
+    if launcher != "safelaunch":
         environment["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or its restarts fail
     with tempfile.TemporaryDirectory(dir=HERE, prefix=".scratch-") as directory:
         began = time.monotonic()
@@ -36,6 +38,14 @@ def run(launcher, *arguments, flags=()):
 
 def stamp(event, **fields):
     os.write(1, f"\nstamp {json.dumps({'event': event, 'time': time.monotonic(), **fields})}\n".encode())
+
+
+def stamp_events():
+    """The agent's own, on the stamps' clock."""
+    shift = time.monotonic() - time.time()
+    for line in next(Path(os.environ["SAFELAUNCH_RUN_DIR"], "events").iterdir()).read_text().splitlines():
+        event = json.loads(line)
+        stamp(event["event"], attempt=event["attempt"], time=event["time"] + shift)
 
 
 def verdict(met):

@@ -101,8 +101,11 @@ def fail(error: BaseException) -> NoReturn:
             agent.park()
         if not isinstance(error, SystemExit):
             sys.excepthook(type(error), error, error.__traceback__)
+        torch_adapter.skip_library_teardown()
         atexit._run_exitfuncs()
         _flush_open_files()
+        if agent is not None and agent.release is not None and agent.release.quiet:
+            agent.send(m.Idle())  # unmapping torch takes long, and the other ranks can be killed meanwhile
     finally:
         _exit(faults.exit_code(error))
 

@@ -228,7 +228,7 @@ class Link:
         with self._saves_changed:
             self._saves_changed.wait_for(lambda: not self._saves)
             self._idle = release.quiet and not self.failed
-        if not self.failed:  # a failed rank is idle when its exit handlers have run, and then it exits
+        if not self.failed:  # a failed rank is idle when its exit handlers have run
             self.send(m.Idle())
 
     def forget(self) -> None:

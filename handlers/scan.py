@@ -27,6 +27,7 @@ _INSTALLED = tuple(sysconfig.get_path(name) for name in ("purelib", "platlib"))
 class Findings:
     libraries: list[str] = field(default_factory=list)  # dotted names under HEAVY, in the order of import
     foreign: bool = False  # whether anything else is imported from outside the standard library
+    compiles: bool = False  # whether it names `torch.compile`
     # For each variable that the code sets: the libraries it has imported by then, and the value if it is a literal.
     variables: dict[str, tuple[frozenset[str], str | None]] = field(default_factory=dict)
 
@@ -69,10 +70,11 @@ class _Scanner:
         self._read.add(file)
         try:
             with open(file, "rb") as source:
-                nodes = list(_in_order(ast.parse(source.read())))
+                nodes = list(_in_order(ast.parse(text := source.read())))
         except (OSError, SyntaxError, ValueError, RecursionError):
             self.findings.foreign = True  # running it will show the user what is wrong
             return
+        self.findings.compiles |= b"torch.compile(" in text or b"@torch.compile" in text
         for node in nodes:
             for name in _imported(node, package):
                 self.follow(name)

@@ -9,6 +9,7 @@ import inspect
 import operator
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -27,6 +28,15 @@ _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "
 
 # The first optimizer imports `torch._dynamo`, which takes as long as torch. The others are imported in a first step.
 LAZY_IMPORTS = ("torch._dynamo", "torch.distributed.tensor", "torch.profiler._cupti_monitor")
+# What the first `torch.compile` imports, which takes longer than a compilation that its caches can answer.
+COMPILER_IMPORTS = (
+    "torch._inductor.compile_fx",
+    "torch._dynamo.repro.after_dynamo",
+    "torch._dynamo.repro.after_aot",
+    "torch._dynamo.backends.distributed",
+    "torch._inductor.codegen.cpp",
+    "torch.export._trace",
+)
 
 version_of: Callable[[torch.Tensor], int] = operator.attrgetter("_version")
 
@@ -286,6 +296,13 @@ def wrap_function(module: str, name: str, wrap: Callable[[Any], Any], exported_b
         setattr(sys.modules[module], name, wrapper)
 
     when_imported(exported_by, patch)
+
+
+def skip_library_teardown() -> None:
+    """At exit torch unregisters its operators one by one, which takes longer than all the rest of a failure."""
+    for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
+        if getattr(info.func, "__module__", None) == "torch.library":
+            finalizer.atexit = False
 
 
 def default_store() -> Any:

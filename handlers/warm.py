@@ -13,11 +13,13 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
-from safelaunch.messages import Prepare
+from safelaunch import codec
+from safelaunch.checkpoint import Index, Manifest
+from safelaunch.messages import Message, Prepare
 
 from .lightning_adapter import PACKAGES
 from .scan import HEAVY, Findings, scan, shadowed
-from .torch_adapter import LAZY_IMPORTS
+from .torch_adapter import COMPILER_IMPORTS, LAZY_IMPORTS
 
 # Read at import where we cannot watch: by native code, or by a loop over the whole environment.
 _UNSEEN = (
@@ -33,7 +35,13 @@ _RANK_ZERO_MODULES = {
     "lightning.fabric.utilities.rank_zero": _RANK_VARIABLES,
     "lightning_fabric.utilities.rank_zero": _RANK_VARIABLES,
 }
+_OF_A_WORKER = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "RUN_ID", "RESTART_COUNT", "MAX_RESTARTS")
 _OURS = ("safelaunch.handlers.guard", "safelaunch.handlers.errorhandler")
+_FOR_LIGHTNING = (
+    "safelaunch.handlers.lightning_callback",
+    "safelaunch.handlers.lightning_entry",
+    "fsspec.implementations.chained",
+)
 
 
 class NotWarmError(Exception):
@@ -65,16 +73,32 @@ class Warmth:
                 self._load(name, name.partition(".")[0], required=name == "torch")
             for name in order.preload:
                 self._load(name, name.partition(".")[0], required=True)
-            if any(package in sys.modules for package in PACKAGES):
-                self._load("safelaunch.handlers.lightning_callback", None, required=False)
+            for name in _FOR_LIGHTNING if any(package in sys.modules for package in PACKAGES) else ():
+                self._load(name, None, required=False)
             for name in (*LAZY_IMPORTS, "numpy.random", *_OURS):
                 self._load(name, None, required=False)
         if (own := shadowed(order.program)) is not None:
             raise NotWarmError(f"the script's folder has its own `{own}`, and another is already imported")
         self._audit_script(found)
         _audit_process()
+        if found.compiles and order.compiler:
+            self._load_compiler(found)
+        _fill_caches()
         gc.freeze()  # or each worker's first collection would copy every page of the template
         gc.enable()
+
+    def _load_compiler(self, found: Findings) -> None:
+        """It is not worth a cold start, so if it spoils this template, the agent starts another without it."""
+        known = set(self._readings)
+        try:
+            for name in COMPILER_IMPORTS:
+                self._load(name, None, required=False)
+            self._audit_script(found)
+            _audit_process()
+        except NotWarmError:
+            os._exit(1)
+        if any(variable.endswith(_OF_A_WORKER) for variable in self._readings.keys() - known):
+            os._exit(1)
 
     def _load(self, name: str, library: str | None, *, required: bool) -> None:
         before = dict(os.environ)
@@ -168,6 +192,13 @@ class Warmth:
             return original(name, globals, locals, fromlist, level)
 
         builtins.__import__ = importing
+
+
+def _fill_caches() -> None:
+    """What every worker would otherwise work out for itself."""
+    codec.prepare(*Message.kinds.values(), Manifest, Index)
+    if (torch := sys.modules.get("torch")) is not None:
+        torch.manual_seed(torch.seed())  # it reads source files, for a stack that it keeps. Each worker seeds again
 
 
 def _caller() -> FrameType:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import os
 import socket
 import subprocess
@@ -66,7 +67,9 @@ class Spawner:
                 return not self._loop.signals
             if not self._ready and not self.warm:
                 raise NodeError(f"the process that starts the workers ended with status {self._template.returncode}")
-            if not self._ready:
+            if not self._ready and self._prepare.compiler:
+                self._prepare = dataclasses.replace(self._prepare, compiler=False)
+            elif not self._ready:
                 self.go_cold(f"the template ended with status {self._template.returncode} while importing")
 
     def start_again(self, environment: dict[str, str]) -> None:

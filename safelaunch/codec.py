@@ -35,6 +35,12 @@ def decode(kind: type[T], data: object) -> T:
     return value
 
 
+def prepare(*kinds: Any) -> None:
+    """Make their decoders now, and not at their first use."""
+    for kind in kinds:
+        _converter(kind)
+
+
 @functools.cache
 def _converter(kind: Any) -> Callable[[Any], Any]:
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)

@@ -324,6 +324,7 @@ class Prepare(Message):
     program: Program
     warm: bool
     preload: tuple[str, ...]
+    compiler: bool = True  # whether to import it for a script that compiles
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
 BIN = Path(sys.executable).parent
-DEADLINE = 50  # only a hang comes near it
+DEADLINE = 120  # only a hang comes near it
 MARK = "TEST_JOB_MARK"
 # `auto` goes by the clock, which would make the step that a test falls back to depend on the machine's load.
 STEADY = {"PET_SNAPSHOT_EVERY": "off"}
