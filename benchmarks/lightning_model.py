@@ -1,4 +1,4 @@
-"""The workload of `lightning_restart.py`. Rank 1 raises in the tenth step of each of the first FAULTS attempts."""
+"""A Lightning workload. Rank 1 raises in the tenth step of each of the first FAULTS attempts."""
 
 import os
 import sys

@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 from common import stamp, stamp_events
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from safelaunch.handlers import ResumableLoader, protect
@@ -37,7 +38,7 @@ for step, (x, y) in zip(range(1, 11), loader, strict=False):
     optimizer.zero_grad()
     guard.commit()
     if step == 1:
-        stamp("first_step", attempt=attempt, step=guard.step)
+        stamp("first_step", attempt=attempt, step=guard.step, compiled=counters["inductor"]["fxgraph_cache_miss"])
 if "SAFELAUNCH_RUN_DIR" in os.environ and attempt == faults:
     stamp_events()
 dist.barrier()

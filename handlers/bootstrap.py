@@ -35,7 +35,7 @@ def run(program: Program) -> None:
     capture.install()
     if agent.welcome.lightning:
         logger_memory.watch_new_loggers()
-    if agent.welcome.nodes is not None:
+    if agent.welcome.lightning and agent.welcome.nodes is not None:
         lightning_nodes.follow(agent.welcome.nodes)
     sys.argv = [program.target, *program.arguments]
     if (directory := first_path_entry(program)) is not None:

@@ -14,6 +14,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from safelaunch import messages as m
+from safelaunch import versions
 from safelaunch.errors import UsageError
 
 from . import binding, faults, link, torch_adapter
@@ -85,7 +86,8 @@ def _stop_pulse() -> None:
 def report(error: BaseException) -> None:
     """Tell the agent that this rank is going down with `error`."""
     if (agent := link.current()) is not None and not agent.failed:
-        agent.fail(m.Refused(str(error)) if isinstance(error, UsageError) else m.Failed(faults.describe(error)))
+        reason = str(error) if isinstance(error, UsageError) else versions.explain(error)
+        agent.fail(m.Refused(reason) if reason is not None else m.Failed(faults.describe(error)))
         if "torch" in sys.modules:  # otherwise the agent writes the file, sooner than torch could be imported
             _error_handler().record_exception(error)
 

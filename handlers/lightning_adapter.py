@@ -14,8 +14,6 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Protocol
 
-from safelaunch.errors import UsageError
-
 PACKAGES = {"lightning.pytorch": "lightning.fabric", "pytorch_lightning": "lightning_fabric"}
 
 # The fields that say where a logger writes. A restart gets the first start's.
@@ -88,8 +86,6 @@ class Session(Protocol):
 
 def wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> Callable[[], None]:
     """Route a method or function through `wrapper(original, ...)`. Returns what undoes it on an instance."""
-    if not hasattr(owner, name):
-        raise UsageError(f"this version of Lightning has no {name}, which safelaunch needs; use --no-lightning")
     original, had_own = getattr(owner, name), name in vars(owner)
 
     @functools.wraps(original)

@@ -11,7 +11,7 @@ import traceback
 from collections.abc import Sequence
 from typing import NoReturn
 
-from safelaunch import errors
+from safelaunch import errors, versions
 from safelaunch.text import say
 
 from . import termination
@@ -42,7 +42,9 @@ def run(argv: Sequence[str]) -> int:
         return errors.SIGNAL_BASE + signal.SIGPIPE
     except KeyboardInterrupt:
         return errors.SIGNAL_BASE + signal.SIGINT
-    except Exception:
+    except Exception as error:
+        if (reason := versions.explain(error)) is not None:
+            return _fail(f"error: {reason}", errors.BAD_USAGE)
         text = f"internal error; this is a bug in safelaunch, not in your script:\n{traceback.format_exc()}"
         return _fail(text, errors.INTERNAL_FAULT)
 

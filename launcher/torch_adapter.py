@@ -26,6 +26,11 @@ class ElasticAgentBase(SimpleElasticAgent):
     the survivors as soon as it sees a failure.
     """
 
+    def __init__(self, spec: WorkerSpec) -> None:
+        for name in ("_invoke_run", "_assign_worker_ranks", "_start_workers", "_stop_workers", "_shutdown"):
+            getattr(SimpleElasticAgent, name)  # if it has moved, our override would silently do nothing
+        super().__init__(spec)
+
     @abc.abstractmethod
     def supervise(self) -> RunResult: ...
 

@@ -12,12 +12,14 @@ import sys
 import textwrap
 import time
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
 BIN = Path(sys.executable).parent
 DEADLINE = 120  # only a hang comes near it
+OLDER_TORCH = tuple(map(int, version("torch").split(".")[:2])) < (2, 13)
 MARK = "TEST_JOB_MARK"
 # `auto` goes by the clock, which would make the step that a test falls back to depend on the machine's load.
 STEADY = {"PET_SNAPSHOT_EVERY": "off"}
@@ -104,6 +106,8 @@ class Job:
         inherited = {key: value for key, value in os.environ.items() if not key.startswith(dropped)}
         self.stderr_path = self.directory / f"stderr-{self.mark}"
         self._stderr = open(self.stderr_path, "w+", errors="replace")  # noqa: SIM115
+        if OLDER_TORCH:  # whose torchrun has one default port for all jobs
+            inherited["PET_MASTER_PORT"] = str(free_port())
         env = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **STEADY, MARK: self.mark, **(env or {})}
         self._seen = b""
         self.process = subprocess.Popen(

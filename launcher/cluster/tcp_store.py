@@ -13,6 +13,7 @@ from concurrent import futures
 from datetime import timedelta
 from typing import TypeVar
 
+import torch
 from torch.distributed import TCPStore
 
 from ..loop import in_thread
@@ -34,7 +35,8 @@ def serve(address: str, port: int) -> TCPStore:
     bound, port = listener.getsockname()[:2]
     host = "127.0.0.1" if bound in ("::", "0.0.0.0") else bound
     timeout = timedelta(seconds=30)
-    return TCPStore(host, port, None, True, timeout, wait_for_workers=False, master_listen_fd=listener.detach())
+    libuv = torch.__version__ >= "2.9"  # before that, only the older server is known to take a socket of ours
+    return TCPStore(host, port, None, True, timeout, False, master_listen_fd=listener.detach(), use_libuv=libuv)
 
 
 class TcpKeyValue:

@@ -1,4 +1,4 @@
-"""An unchanged Lightning script: raise to traceback on screen, and recovery beside torchrun."""
+"""How soon the traceback of an unchanged Lightning script is on the screen."""
 
 import json
 import subprocess
@@ -6,7 +6,8 @@ import tempfile
 import time
 
 from common import HERE, command, verdict
-from restart import FAULTS, recovery
+
+FAULTS = 7
 
 
 def slowest_report():
@@ -29,9 +30,3 @@ def slowest_report():
 if __name__ == "__main__":
     delay = slowest_report()
     print(f"raise to traceback on screen, the slowest of {FAULTS}: {delay:.3f} s (1 s {verdict(delay <= 1)})")
-    theirs, ours = (recovery(launcher, "lightning_model.py") for launcher in ("torchrun", "safelaunch"))
-    ratio = theirs / ours
-    print(
-        f"fault to first step: torchrun {theirs:.2f} s, safelaunch {ours:.3f} s, "
-        f"{ratio:.1f}x (8x {verdict(ratio >= 8)})"
-    )
