@@ -1,6 +1,6 @@
 # The image for deploy/k8s. It serves the etcd pods too, so there is only one to build.
 #   docker build --tag safelaunch .
-# BASE can be any Debian or Ubuntu image with Python and pip, such as one that has your torch and your libraries.
+# BASE can be any image of Debian 12, Ubuntu 24.04 or newer with Python and pip, such as one with your libraries.
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 USER root
@@ -10,7 +10,7 @@ COPY pyproject.toml README.md LICENSE /src/
 COPY safelaunch /src/safelaunch
 COPY launcher /src/launcher
 COPY handlers /src/handlers
-RUN pip install --no-cache-dir numpy '/src[etcd,lightning]' && rm -rf /src
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 pip install --no-cache-dir numpy '/src[etcd,lightning]' && rm -rf /src
 COPY examples /app/examples
 
 USER 10001:10001

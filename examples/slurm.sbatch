@@ -25,7 +25,6 @@ status=$?
 
 # srun gives the highest status: 138 after SIGUSR1, 75 or 137 when a node could not go on.
 case $status in
-  138) scontrol requeue "$SLURM_JOB_ID" ;;
-  70 | 75 | 137) [ "${SLURM_RESTART_COUNT:-0}" -ge 20 ] || scontrol requeue "$SLURM_JOB_ID" ;;
+  70 | 75 | 137 | 138) [ "${SLURM_RESTART_COUNT:-0}" -ge 50 ] || scontrol requeue "$SLURM_JOB_ID" ;;
 esac
 exit "$status"

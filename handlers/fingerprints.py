@@ -10,7 +10,7 @@ import torch
 import xxhash
 from torch.utils.data import DataLoader
 
-from safelaunch.drill import GENERATORS, Part
+from safelaunch.drill import GENERATORS, UNPROTECTED, Part
 from safelaunch.tensors import host_memory
 
 from . import generators
@@ -22,13 +22,20 @@ _SAMPLED = 64
 _DEEPEST = 12
 
 
-def take(slots: Sequence[Slot]) -> dict[str, Part]:
+def take(slots: Sequence[Slot], strays: Sequence[Any] = ()) -> dict[str, Part]:
+    """The state of `strays` counts too. A scheduler that was forgotten may not move the learning rate for weeks."""
     parts: dict[str, Part] = {}
+    for name in {type(stray).__name__ for stray in strays}:
+        states = (_leaves(stray.state_dict(), "") for stray in strays if type(stray).__name__ == name)
+        counters = sorted(
+            repr([leaf for leaf in state if isinstance(leaf[1], int) or leaf[0].endswith(".step")]) for state in states
+        )
+        parts[f"the counters of {name}"] = _part(UNPROTECTED + name, counters)
     for slot in slots:
         tensors = [*((held.key, held.tensor) for held in slot.large), *slot.buffers]
         known = {id(tensor) for _, tensor in tensors}
         small = ((path, value) for path, value in _leaves(slot.comparable(), slot.name) if id(value) not in known)
-        parts.update((path, _part(slot.name, value)) for path, value in (*small, *tensors))
+        parts.update((path, _part(slot.name, value, ".param_groups." in path)) for path, value in (*small, *tensors))
     parts.update((f"{name}'s generator", _part(GENERATORS, state)) for name, state in generators.global_state().items())
     return parts
 
@@ -49,11 +56,14 @@ def _leaves(value: Any, path: str, depth: int = 0) -> Iterator[tuple[str, Any]]:
         yield from _leaves(item, f"{path}.{key}", depth + 1)
 
 
-def _part(owner: str, value: Any) -> Part:
+def _part(owner: str, value: Any, setting: bool = False) -> Part:
     if not isinstance(value, torch.Tensor) or not is_raw(value):
         plain: Any = sorted(map(repr, value)) if isinstance(value, set | frozenset) else value
         text = repr(plain.tolist() if type(plain).__module__ == "numpy" else plain)
-        return Part(owner, xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace")))
+        digest = xxhash.xxh3_64_hexdigest(text.encode(errors="backslashreplace"))
+        return Part(
+            owner, digest, steady=setting or isinstance(value, int) or owner == GENERATORS or UNPROTECTED in owner
+        )
     host = local_part(value).detach().cpu().contiguous()
     digest = xxhash.xxh3_64_hexdigest(host_memory(host))
     if not host.is_floating_point():
@@ -66,20 +76,23 @@ def regroups_gradients(slots: Sequence[Slot]) -> bool:
     return any(slot.regroups_gradients() for slot in slots)
 
 
-def unprotected(slots: Sequence[Slot]) -> tuple[str, ...]:
-    """The kinds of live object that usually hold training state, and are in no slot."""
+def strays(slots: Sequence[Slot]) -> list[Any]:
+    """Live schedulers, optimizers and scalers that are in no slot."""
     targets = [getattr(slot, "target", None) for slot in slots]
-    found: dict[str, None] = {}
-    for candidate in gc.get_objects():
-        kind = type(candidate)
-        stateful = issubclass(kind, torch.optim.lr_scheduler.LRScheduler | torch.optim.Optimizer)
-        if (stateful or (issubclass(kind, torch.amp.GradScaler) and candidate.is_enabled())) and not any(
-            candidate is target or _holds(target, candidate) for target in targets
-        ):
-            found[f"a {kind.__name__}"] = None
-        elif issubclass(kind, DataLoader) and not any(slot.kind == "loader" or slot.tie() for slot in slots):
-            found[f"a {kind.__name__}, which needs a ResumableLoader"] = None
-    return tuple(found)
+    kinds = torch.optim.lr_scheduler.LRScheduler | torch.optim.Optimizer | torch.amp.GradScaler
+    gc.collect()
+    found = [candidate for candidate in gc.get_objects() if issubclass(type(candidate), kinds)]
+    return [
+        candidate
+        for candidate in found
+        if not any(candidate is target or _holds(target, candidate) for target in targets)
+        and not hasattr(candidate, "consolidate_state_dict")  # ZeRO's state takes a collective
+    ]
+
+
+def lacks_loader(slots: Sequence[Slot]) -> bool:
+    protected = any(slot.kind == "loader" or slot.tie() for slot in slots)
+    return not protected and any(issubclass(type(candidate), DataLoader) for candidate in gc.get_objects())
 
 
 def _holds(target: object, candidate: object) -> bool:

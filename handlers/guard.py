@@ -92,9 +92,10 @@ class AgentGuard(Guard):
 
         self._mark(self._serial)
         agent.hold(self, self._serial, self._step)
-        self._rehearsal = rehearsal.current if call == 0 else None
-        if self._rehearsal is not None:
-            self._rehearsal.protected(slots, step, self._step)
+        if rehearsal.current is not None and call:
+            rehearsal.current.finish()
+        elif rehearsal.current is not None:
+            rehearsal.current.protected(slots, step, self._step)
 
     def _restore(self, checkpoint: Path) -> None:
         with Reader(checkpoint, self._agent.rank) as reader, pulse.restoring(lambda: reader.bytes_read):
@@ -215,8 +216,8 @@ class AgentGuard(Guard):
             self._agent.copier.at_commit(self.call, before, step, self._state.large, record)
         self._agent.gate.leave(serial)
         self._agent.update_census()
-        if self._rehearsal is not None and step > before:
-            self._rehearsal.committed(self._state.slots, step, by_hand=type(self) is AgentGuard)
+        if rehearsal.current is not None and step > before:
+            rehearsal.current.committed(self._state.slots, step, by_hand=type(self) is AgentGuard)
 
     def _send_inventory(self, serial: int) -> None:
         """Full digests are the evidence for replicas. Tensors can start equal and part later, so it is renewed."""

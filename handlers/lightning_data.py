@@ -104,14 +104,17 @@ class TrainDataSlot(Slot):
 
     def position(self, saved: Saved) -> None:
         """Once Lightning has made its loaders."""
-        (self.mid_epoch, shared), own = saved.shared[self.name], saved.own.get(self.name, {})
+        (self.mid_epoch, shared), own = saved.shared[self.name], self._own(saved)
         for number in self._passes.keys() & shared.keys():
             state = shared[number] if self.mid_epoch else (*shared[number][:2], True, *shared[number][3:])
             self._at[number] = self._passes[number].restore("train_dataloader", state, own.get(number), saved.resized)
         self.replaying = set(self._passes.keys() & shared.keys()) if self.mid_epoch else set()
 
+    def _own(self, saved: Saved) -> Any:
+        return saved.borrowed.get(self.name, saved.own.get(self.name, {}))
+
     def reapply(self, saved: Saved) -> None:
-        for number, own in saved.own.get(self.name, {}).items():
+        for number, own in self._own(saved).items():
             if number in self._passes:
                 self._passes[number].reapply(own)
 

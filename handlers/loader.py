@@ -16,7 +16,7 @@ from safelaunch.saved import Saved
 from . import callsite
 from .lightning_adapter import unwrap_fabric_loader
 from .link import remark
-from .passes import Pass, passes_over, refuse_resize
+from .passes import Pass, in_lockstep, passes_over, refuse_resize
 from .slots import Slot, StatefulSlot
 
 T = TypeVar("T")
@@ -243,13 +243,14 @@ class LoaderSlot(Slot):
     def restore(self, saved: Saved) -> None:
         tracker = self._tracker
         shared, tracker.peeks = saved.shared[self.name]
-        tracker.position = tracker.passes.restore(self.name, shared, saved.own.get(self.name), saved.resized)
-        if self.name in saved.borrowed:  # the other rank may have taken another slice of the same order
-            tracker.position.order = 0
+        tracker.position = tracker.passes.restore(self.name, shared, self._own(saved), saved.resized)
         tracker.resuming = True
 
     def reapply(self, saved: Saved) -> None:
-        self._tracker.passes.reapply(saved.own.get(self.name))
+        self._tracker.passes.reapply(self._own(saved))
+
+    def _own(self, saved: Saved) -> Any:
+        return in_lockstep(saved.own.get(self.name), saved.borrowed.get(self.name))
 
 
 class BareLoaderSlot(StatefulSlot):

@@ -158,6 +158,15 @@ class Passes:
             self._random.set_sources(own[5])
 
 
+def in_lockstep(own: Any, other: Any) -> Any:
+    """A rank's old `capture_own`, brought up to date from that of a rank whose loader draws the same numbers."""
+    if other is None:
+        return own
+    if own is not None and own[0] == other[0]:
+        return *own[:5], other[5]
+    return *other[:2], 0, *other[3:]  # with no digest of the order, of which this rank may take another slice
+
+
 class _Counting:
     def __init__(self, inner: Iterator[Any], took: Callable[[], None], untag: Callable[[Any], Any] | None) -> None:
         self._inner, self._took, self._untag = inner, took, untag

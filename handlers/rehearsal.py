@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from safelaunch import drill
 
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .slots import Slot
 
 # Optimizer steps with no commit, after which the script is taken to protect nothing.
-_UNPROTECTED_STEPS = 100
+_UNPROTECTED_STEPS = 1000
 
 
 class Rehearsal:
@@ -30,6 +30,7 @@ class Rehearsal:
         self._orders, self._rank, self._world_size, self._agent_pid = orders, rank, world_size, agent_pid
         self._first: int | None = None  # the step that the script began at, as from a checkpoint of its own
         self._uncommitted = 0
+        self._strays: list[Any] | None = None
         on_optimizer_step(self._count_update)
 
     def _count_update(self) -> None:
@@ -50,19 +51,28 @@ class Rehearsal:
 
         orders, now, self._uncommitted = self._orders, time.monotonic(), 0
         step -= self._first or 0
-        unprotected = fingerprints.unprotected(slots) if step == 1 and by_hand else ()
+        unprotected: list[str] = []
+        if by_hand and self._strays is None:
+            self._strays = fingerprints.strays(slots)
+            unprotected += [f"a {type(stray).__name__}" for stray in self._strays if stray.state_dict()]
+            unprotected += ["a DataLoader, which needs a ResumableLoader"] * fingerprints.lacks_loader(slots)
         regroups = self._world_size > 2 and fingerprints.regroups_gradients(slots)
-        entry = drill.Entry("step", now, self._rank, step, fingerprints.take(slots), unprotected, regroups)
+        parts = fingerprints.take(slots, self._strays or ())
+        entry = drill.Entry("step", now, self._rank, step, parts, tuple(unprotected), regroups)
         drill.append(orders.directory, entry)
         if step >= orders.steps:
-            Path(orders.directory, f"done-{self._rank}").touch()
-            everyone = len(list(Path(orders.directory).glob("done-*"))) == self._world_size
-            self._end(signal.SIGKILL if everyone else 0)
+            self.finish()
         struck = Path(orders.directory, "struck")
         if orders.fault and step >= orders.fault_step and self._rank == self._world_size - 1 and not struck.exists():
             struck.touch()
             drill.append(orders.directory, drill.Entry("fault", time.monotonic(), self._rank, step))
             self._strike(orders.fault)
+
+    def finish(self) -> NoReturn:
+        """The last rank to get here ends the run."""
+        Path(self._orders.directory, f"done-{self._rank}").touch()
+        everyone = len(list(Path(self._orders.directory).glob("done-*"))) == self._world_size
+        self._end(signal.SIGKILL if everyone else 0)
 
     def _strike(self, fault: str) -> NoReturn:
         if fault == "exception":

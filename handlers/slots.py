@@ -18,6 +18,7 @@ from safelaunch.tensors import dtype_name
 
 from . import generators
 from .large import Held, is_large, is_raw
+from .link import remark
 from .torch_adapter import is_dtensor, local_offsets, local_part
 
 # Changes of structure are rare and dear to look for. Commits look this often, and at first; a census always looks.
@@ -111,8 +112,10 @@ class GeneratorSlot(Slot):
         return generators.generator_state(self._generator)
 
     def reapply(self, saved: Saved) -> None:
-        if (state := saved.own.get(self.name)) is not None:  # a new rank keeps the seed that the script gave it
+        if (state := saved.borrowed.get(self.name, saved.own.get(self.name))) is not None:
             generators.set_generator_state(self._generator, state)
+        else:
+            remark(f"on a rank that is new, or whose node was lost, `{self.name}` has the seed that the script gave it")
 
 
 class StatefulSlot(Slot):

@@ -33,6 +33,8 @@ from .seeding import seed_generators
 from .slots import DictSlot, GeneratorSlot, Slot, StatefulSlot, storage_address
 from .torch_adapter import has_flat_parameters, unwrap_module
 
+_NEVER_LEFT_OUT = {ModuleSlot.kind, FlatSlot.kind, OptimizerSlot.kind, LoaderSlot.kind}
+
 
 def make_slots(objects: Mapping[str, object]) -> list[Slot]:
     leaves = [leaf for name, value in objects.items() for leaf in _leaves(name, value)]
@@ -122,7 +124,11 @@ class State:
         """Raises MisfitError before it changes anything, unless an object's own `load_state_dict` refuses."""
         names = {slot.name for slot in self.slots}
         problems = [f"`{name}` is in the checkpoint but not protected now" for name in saved.kinds if name not in names]
-        problems = [] if saved.stands_in else problems  # some objects may be rank 0's alone
+        # Small objects may be rank 0's alone. If one is missing and another is new, it has been renamed.
+        extra = {kind for name, kind in saved.kinds.items() if name not in names}
+        missing = {slot.kind for slot in self.slots if slot.name not in saved.kinds}
+        lenient = saved.stands_in and not (extra and missing) and not (extra | missing) & _NEVER_LEFT_OUT
+        problems = [] if lenient else problems
         if saved.resized and (
             own := sorted({k.partition("/")[2] for k in saved.reader.index.tensors if is_rank_key(k)})
         ):
@@ -130,7 +136,7 @@ class State:
                 f"{some(own)} differed by rank, so it loads only on {saved.reader.manifest.world_size} ranks"
             )
         for slot in self.slots if not problems or not saved.resized else ():
-            if slot.name not in saved.kinds and saved.stands_in:
+            if slot.name not in saved.kinds and lenient:
                 remark(f"`{slot.name}` is not restored on a rank that is new, or whose node was lost")
             elif slot.name not in saved.kinds:
                 problems.append(f"`{slot.name}` is protected now but not in the checkpoint")

@@ -112,7 +112,8 @@ class Agent(torch_adapter.ElasticAgentBase):
     def _sign_off(self, ledger: Ledger) -> bool:
         """Whether the records are written."""
         job, report = self._job, self.station.report
-        job.run.event("job_ended", ledger.attempt, f"exit status {self.status}", status=self.status)
+        reason = next(iter(self._last_words), f"exit status {self.status}").removeprefix("error: ")
+        job.run.event("job_ended", ledger.attempt, reason, begun=ledger.begun, status=self.status)
         broken = self.status == errors.TRAINING_FAILED and report is None
         if self.status not in (errors.FINISHED, errors.BAD_USAGE) and ledger.latest is not None and not broken:
             self._say_last(

@@ -156,7 +156,8 @@ class Attempt:
         furthest = max((found.call, found.began) for found in crew.progress())
         done = [member.progress for member in crew if member.finished and member.progress]
         if any(found.began > found.serial for found in done):
-            self._job.warn("the script updated its state after its last commit(), so that state is not saved")
+            when = "after its last commit()" if any(found.serial for found in done) else "and never called commit()"
+            self._job.warn(f"the script updated its state {when}, so that state is not saved")
         elif position == furthest and position != self._tried_final and not self._term.saver.has(*position):
             self._tried_final = position
             outcome = self.save("finished", Census(crew, False, self._term.saver.timeout))

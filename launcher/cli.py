@@ -16,7 +16,7 @@ from safelaunch.text import say
 
 from . import termination
 
-_SUBCOMMANDS = ("checkpoints", "export", "report", "drill")
+SUBCOMMANDS = ("checkpoints", "export", "report", "drill")
 _RECORDS_SECONDS = 5.0
 
 
@@ -56,7 +56,7 @@ def _fail(text: str, status: int) -> int:
 
 
 def _launch(argv: Sequence[str]) -> int:
-    if argv and argv[0] in _SUBCOMMANDS and not os.path.isfile(argv[0]):
+    if argv and argv[0] in SUBCOMMANDS and not os.path.isfile(argv[0]):
         if argv[0] == "drill":
             from .tools import drill
 

@@ -44,7 +44,7 @@ def finish(folder: Path, plan: Plan, shares: Sequence[Share], manifest: Manifest
                 copies,
                 Chunk(piece.offsets, piece.sizes, at.strides, share.file, at.start, at.data, piece.nbytes),
             )
-    index = Index(tensors, plan.donors, broken_off, lockstep=plan.lockstep)
+    index = Index(tensors, plan.donors, broken_off)
     files.append(_write(folder / ckpt.INDEX, codec.dumps(index).encode()))
     files.append(_write(folder / ckpt.DCP_METADATA, dcp_metadata(index)))
     for written in files:

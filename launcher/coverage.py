@@ -90,10 +90,9 @@ def plan_commit(census: Mapping[int, Standing], evidence: Evidence, serial: int,
         )
         caveats[text] = None
     if gone:
-        compared = min(inventory.serial for inventory in unsampled.values())
         text = (
             f"the state of {name_ranks(gone)} went with the node, so the random state there is not that of step "
-            f"{step}, and the rest is from ranks that had the same tensors at commit {compared}"
+            f"{step}, and the rest is from ranks that had the same tensors when last compared"
         )
         caveats[text] = None
     call, resizable = last[donor].call, evidence.tie() == FREE and all(found.common for found in copies)

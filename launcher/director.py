@@ -66,6 +66,12 @@ class Director:
     def _protected(self) -> bool:
         return self._group.ledger.protected
 
+    def _may_start_over(self) -> bool:
+        """After a change of nodes, though nothing is protected. A script with a --run-dir may be about to."""
+        job, crew = self._job, self._attempt.crew
+        setting_up = job.bootstrap and not any(member.pulse and member.pulse.steps for member in crew)
+        return self._group.settings.elastic or (job.options.run_dir is not None and setting_up)
+
     def _policy(self) -> RestartPolicy:
         return RestartPolicy(self._job.options.max_restarts, self._group.ledger.budget)
 
@@ -219,9 +225,7 @@ class Director:
         attempt.crew.refresh()
         if protected := attempt.crew.protected:
             self._say_outcome(attempt.save("signal"))
-        decision = self._policy().regroup(
-            f"going on without {hosts}", self._protected or protected, self._group.settings.elastic
-        )
+        decision = self._policy().regroup(f"{hosts} has left", self._protected or protected, self._may_start_over())
         if not decision.restart and len(leavers) < len(attempt.crew.roster):
             self._term.say(f"giving up: {decision.reason}")
             self._conclude(errors.TRAINING_FAILED)
@@ -276,7 +280,7 @@ class Director:
             host=home.node.host,
             gone=home.lost is not None or home in attempt.leavers(),
             dispensable=group.can_spare(home),
-            elastic=group.settings.elastic,
+            elastic=self._may_start_over(),
             in_training=attempt.resumed or found.root_cause.step != (attempt.start.step or 0) + 1,
         )
         decision = policy.decide(found.root_cause, self._protected, self._steps_saved(), attempt.seconds, circumstances)

@@ -47,11 +47,10 @@ class Job:
             self.config.role,
             secret=secrets.token_hex(16),
         )
-        self.shutdown_timeout: float = getattr(self.config, "shutdown_timeout", 30)
-        self.environment = {
-            **os.environ,
-            "TORCHELASTIC_SIGNALS_TO_HANDLE": getattr(self.config, "signals_to_handle", ""),
-        }
+        self.shutdown_timeout: float = getattr(self.config, "shutdown_timeout", options.torchrun.shutdown_timeout or 30)
+        self.environment = dict(os.environ)
+        if hasattr(self.config, "signals_to_handle"):
+            self.environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = self.config.signals_to_handle
         self.has_run = False  # on several nodes the leader names the run directory, unless the user has
         self.shares_run = True
         self.run: RunDirectory
@@ -136,7 +135,7 @@ class Job:
             self.spawner.start_again(self._template_environment())
 
     def limit_drain(self) -> None:
-        given = getattr(self.options.torchrun, "shutdown_timeout", None)
+        given = self.options.torchrun.shutdown_timeout
         self.loop.stop_seconds = self.options.rescue_timeout if given is None else max(0.0, given - EXIT_SECONDS)
 
     def warn(self, text: str, topic: str | None = None) -> None:

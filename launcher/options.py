@@ -25,6 +25,7 @@ from safelaunch.errors import UsageError
 from safelaunch.messages import Program
 
 from . import torch_adapter
+from .cli import SUBCOMMANDS
 from .cluster.settings import NODE_SECONDS
 from .hangs import Timeout
 from .schedule import Interval
@@ -196,6 +197,12 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
     add("replace-on-oom", "After the rescue, a node that ran out of memory exits with 75.", action=check_env)
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
     add("no-lightning", "Do not protect a Lightning Trainer unless the script adds our callback.", action=check_env)
+    # Newer versions of torchrun have these two themselves.
+    theirs = torch_adapter.destinations(parser)
+    if "signals_to_handle" not in theirs:
+        add("signals-to-handle", "The signals that stop the job.", default=_STOP_SIGNALS, metavar="NAMES")
+    if "shutdown_timeout" not in theirs:
+        add("shutdown-timeout", "How long a stop may take.", type=duration, metavar="SECONDS")
     group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
 
 
@@ -216,7 +223,7 @@ def parse(argv: Sequence[str]) -> Options:
         preload=arguments.preload,
         warm_start=not arguments.no_warm_start,
         lightning=not arguments.no_lightning,
-        signals=_signals(getattr(arguments, "signals_to_handle", _STOP_SIGNALS)),
+        signals=_signals(arguments.signals_to_handle),
         torchrun=arguments,
         node_timeout=arguments.node_timeout,
         agent_port=arguments.agent_port,
@@ -233,9 +240,9 @@ def split(parser: argparse.ArgumentParser, argv: Sequence[str]) -> tuple[argpars
             wants_script = "training_script" in str(error)
             wants_value = length > 0 and argv[length - 1].startswith("-") and "expected one" in str(error)
             if wants_script and length == len(argv):
-                raise UsageError("name a script to run; see safelaunch --help") from None
+                raise UsageError(f"name a script to run; see {parser.prog} --help") from None
             if not (wants_script or wants_value) or length == len(argv):
-                raise UsageError(f"{error}; see safelaunch --help") from None
+                raise UsageError(f"{error}; see {parser.prog} --help") from None
     raise AssertionError("the last round returns or raises")
 
 
@@ -253,7 +260,8 @@ def _program(arguments: argparse.Namespace, rest: tuple[str, ...]) -> Program:
             raise UsageError(f"there is no module named {target}")
         return Program("module", target, rest)
     if not os.path.exists(target):
-        raise UsageError(f"the script {target} does not exist")
+        hint = f"; a subcommand comes first, as in `safelaunch {target} ...`" if target in SUBCOMMANDS else ""
+        raise UsageError(f"the script {target} does not exist{hint}")
     if not os.access(target, os.R_OK):
         raise UsageError(f"the script {target} cannot be read")
     return Program("run_path" if arguments.run_path else "script", target, rest)
@@ -276,9 +284,13 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
     """torchrun's own reading of its flags, after the defaults that it fills in outside its parser."""
     arguments = argparse.Namespace(**vars(options.torchrun))
     arguments.max_restarts = options.max_restarts or 0
+    if (nodes := re.fullmatch(r"\s*0*([1-9]\d*)(?::(\d+))?\s*", arguments.nnodes)) is None or int(
+        nodes[2] or nodes[1]
+    ) < int(nodes[1]):
+        raise UsageError(f"--nnodes: {arguments.nnodes!r} is not N or MIN:MAX, with 1 <= MIN <= MAX")
     arguments.log_dir = arguments.log_dir or default_log_dir
     no_endpoint = arguments.rdzv_backend == "static" and not arguments.rdzv_endpoint and arguments.master_port is None
-    if arguments.standalone or (no_endpoint and str(arguments.nnodes).rpartition(":")[2].strip() == "1"):
+    if arguments.standalone or (no_endpoint and int(nodes[2] or nodes[1]) == 1):
         arguments.rdzv_backend, arguments.rdzv_endpoint, arguments.rdzv_id = "c10d", "localhost:0", str(uuid.uuid4())
     if arguments.master_port is None:
         arguments.master_port = 29500

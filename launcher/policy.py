@@ -16,7 +16,7 @@ _REMEMBERED = 100
 SUSTAINED_STEPS = 1000
 SUSTAINED_SECONDS = 600.0
 
-_UNPROTECTED = "the script protects no state, so it restarts only with --max-restarts"
+_UNPROTECTED = "the script protects no state, or had not got that far, so it restarts only with --max-restarts"
 _VARYING = re.compile(r"0x[0-9a-fA-F]+|\d+")
 
 
@@ -86,7 +86,7 @@ class RestartPolicy:
         if identical >= IDENTICAL_FAILURES:
             return Decision(False, f"this is the third time that step {failure.step} has failed in the same way")
         if where.gone:
-            return self.regroup(f"going on without {where.host}", protected, where.elastic)
+            return self.regroup(f"{where.host} is gone", protected, where.elastic)
         self._blamed.append(where.node)
         sustained = steps_saved >= SUSTAINED_STEPS or (steps_saved > 0 and seconds >= SUSTAINED_SECONDS)
         # The try that would be the last is made without the node, to tell a bad machine from a bug.

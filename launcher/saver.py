@@ -124,6 +124,7 @@ class Saver:
 
     def _begin(self, plan: Plan, attempt: int, reason: str) -> tuple[Path, Manifest]:
         self._sequence += 1
+        before = self.latest.manifest if self.latest is not None else None
         lineage = self.latest.lineage if self.latest is not None else ()
         return Folder.new(self.store.directory, plan.step, attempt, self._sequence).path, Manifest(
             step=plan.step,
@@ -138,7 +139,11 @@ class Saver:
             earlier=(*lineage, *[None] * plan.call)[: plan.call],
             created=datetime.now(timezone.utc).isoformat(timespec="seconds"),
             files={},
-            resizable=plan.resizable,
+            resizable=plan.resizable and (before is None or before.resizable),  # a restart loads earlier calls too
+            # One rank gives no evidence, and the job may grow again.
+            lockstep=before.lockstep
+            if before and before.call == plan.call and len(plan.records) == 1
+            else plan.lockstep,
         )
 
     def _rescue(self, crew: Crew, plan: Plan, attempt: int, reason: str, broken_off: int, deadline: float) -> int:

@@ -69,7 +69,7 @@ class Station:
     def note(self, event: str, text: str) -> None:
         say(text)
         if self.ledger is not None:
-            self._job.run.event(event, self.ledger.attempt, text)
+            self._job.run.event(event, self.ledger.attempt, text, begun=self.ledger.begun)
 
     def show(self, text: str) -> None:
         """An heir finds the same root cause as the leader before it, and it is shown once."""

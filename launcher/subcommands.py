@@ -39,7 +39,8 @@ def run(argv: Sequence[str]) -> int:
     arguments = parser.parse_args(argv)
     directory = Path(arguments.run_dir)
     if not any((directory / name).is_dir() for name in ("checkpoints", "events")):
-        raise UsageError(f"{directory} is not a run directory")
+        inner = sorted(path.parent for path in directory.glob("*/events"))
+        raise UsageError(f"{directory} is not a run directory" + (f", but {inner[-1]} is" if inner else ""))
     if arguments.command == "report":
         return _report(directory, arguments.json, arguments.html)
     if arguments.command == "export":
@@ -67,9 +68,11 @@ def _report(directory: Path, as_json: bool, page: Path | None) -> int:
         try:
             if os.path.lexists(page) and not _is_our_page(page):
                 raise UsageError(f"{page} exists and is not a report of ours, and safelaunch does not overwrite it")
+            page.parent.stat()
             replace_text(page, html_report.as_html(found))
         except OSError as error:
             raise UsageError(f"{page} cannot be written: {error.strerror}") from error
+        say(f"wrote {page}")
     print(codec.dumps(found, indent=1) if as_json else run_report.as_text(found))
     return errors.FINISHED
 

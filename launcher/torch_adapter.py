@@ -87,6 +87,10 @@ def worker_spec(config: LaunchConfig, **fields: Any) -> WorkerSpec:
     )
 
 
+def destinations(parser: argparse.ArgumentParser) -> set[str]:
+    return {action.dest for action in parser._actions}
+
+
 def launch_config(arguments: argparse.Namespace) -> LaunchConfig:
     with _quiet(run.logger):
         return run.config_from_args(arguments)[0]

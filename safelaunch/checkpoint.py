@@ -49,6 +49,7 @@ class Manifest:
     files: dict[str, FileEntry]
     format_version: int = FORMAT_VERSION
     resizable: bool = True  # False if it is known to load, in general, only at this world size
+    lockstep: tuple[str, ...] = ()  # the random state that all ranks had alike, so that one's can stand for another's
 
     @property
     def nbytes(self) -> int:
@@ -81,9 +82,6 @@ class Index:
     donors: dict[int, int]  # for a rank with no record of the step, the rank whose shared small state it takes
     broken_off: int  # as in `Progress`
     format_version: int = FORMAT_VERSION
-    lockstep: tuple[
-        str, ...
-    ] = ()  # the random state that all ranks had alike, so that one's can stand in for another's
 
 
 @dataclass(frozen=True, order=True)

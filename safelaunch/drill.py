@@ -12,6 +12,7 @@ from . import codec
 VARIABLE = "SAFELAUNCH_DRILL"
 FAULTS = ("exception", "sigkill", "segfault", "hang", "sigterm")
 GENERATORS = "the global generators"
+UNPROTECTED = "an unprotected "  # and the name of its class
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,7 @@ class Part:
     values: tuple[float, ...] = ()  # a sample, if it is a tensor of floats
     epsilon: float = 0.0  # of their type
     tensor: bool = False
+    steady: bool = False  # rounding in the gradients would not change it
 
 
 @dataclass(frozen=True)

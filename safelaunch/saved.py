@@ -31,7 +31,7 @@ class Saved:
     resized: bool = False  # whether the world size is another now
     loaded: dict[str, torch.Tensor] = field(default_factory=dict)
     stands_in: bool = False  # whether all of it is another rank's, because this one is new or went with its node
-    borrowed: frozenset[str] = frozenset()  # the entries of `own` that are another rank's
+    borrowed: dict[str, Any] = field(default_factory=dict)  # another rank's `own`, where all were in lockstep
 
     @classmethod
     def read(cls, reader: Reader, rank: int, world_size: int | None = None) -> Saved:
@@ -42,9 +42,8 @@ class Saved:
         own, donor = pickle.loads(record.own) if rank < then else {}, reader.index.donors.get(source)
         borrowed = {}
         if donor is not None or rank >= then:
-            borrowed = _lockstep(pickle.loads(reader.record(donor or 0).own), reader.index.lockstep)
-            generators = {**own.get(GLOBAL_GENERATORS, {}), **borrowed.get(GLOBAL_GENERATORS, {})}
-            own = {**own, **borrowed, GLOBAL_GENERATORS: generators}
+            borrowed = _lockstep(pickle.loads(reader.record(donor or 0).own), reader.manifest.lockstep)
+            own[GLOBAL_GENERATORS] = {**own.get(GLOBAL_GENERATORS, {}), **borrowed[GLOBAL_GENERATORS]}
         if donor is not None:
             newer = reader.record(donor)
             tagged.update((name, state) for name, state in pickle.loads(newer.shared).items() if name in tagged)
@@ -52,7 +51,7 @@ class Saved:
         kinds = {name: kind for name, (kind, _) in tagged.items()}
         shared = {name: state for name, (_, state) in tagged.items()}
         resized, stands_in = world_size not in (None, then), rank >= then or not record.serial
-        return cls(reader, kinds, shared, own, buffers, resized, stands_in=stands_in, borrowed=frozenset(borrowed))
+        return cls(reader, kinds, shared, own, buffers, resized, stands_in=stands_in, borrowed=borrowed)
 
     def host_state(self, name: str, as_named: bool = False) -> Any:
         """The object's `state_dict`, read whole onto the host. With `as_named`, compiled parts keep their prefix."""

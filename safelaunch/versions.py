@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 import traceback
 
-TESTED = {"torch": "2.6 to 2.14", "lightning": "2.5 to 2.6", "pytorch_lightning": "2.5 to 2.6"}
+TESTED = {"torch": "2.9 to 2.14", "lightning": "2.5 to 2.6", "pytorch_lightning": "2.5 to 2.6"}
 
 
 def misfit(package: str, problem: str) -> str:
@@ -21,7 +21,9 @@ def explain(error: BaseException) -> str | None:
     """If the error is such a name's: it arose in an adapter, or in an import of torch by a module of ours."""
     modules = [str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_tb(error.__traceback__)]
     place = next((name for name in reversed(modules) if not name.startswith("importlib")), "")
-    if not place.startswith("safelaunch."):
+    if not place.startswith("safelaunch.") or place.endswith(
+        (".warm", ".importhooks")
+    ):  # the script's imports pass these
         return None
     kinds = (AttributeError, ImportError, TypeError) if ".launcher." in place else (AttributeError, ImportError)
     imports_torch = isinstance(error, ImportError) and (error.name or "").startswith("torch.")

@@ -19,7 +19,10 @@ ROOT = Path(__file__).parent.parent
 SCRIPTS = Path(__file__).parent / "scripts"
 BIN = Path(sys.executable).parent
 DEADLINE = 120  # only a hang comes near it
-OLDER_TORCH = tuple(map(int, version("torch").split(".")[:2])) < (2, 13)
+OLDER_TORCH, OLDER_LIGHTNING = (
+    tuple(map(int, version(name).split(".")[:2])) < pinned
+    for name, pinned in (("torch", (2, 13)), ("lightning", (2, 6)))
+)
 MARK = "TEST_JOB_MARK"
 # `auto` goes by the clock, which would make the step that a test falls back to depend on the machine's load.
 STEADY = {"PET_SNAPSHOT_EVERY": "off"}

@@ -72,7 +72,19 @@ class Rig:
             assert isinstance(written, m.Written), written
             shares.append(Share(rank, order.file, copies, 0.0, written))
         manifest = Manifest(
-            plan.step, plan.serial, 0, len(self.ranks), "test", not plan.caveats, plan.caveats, 0, 0, (), "", {}
+            plan.step,
+            plan.serial,
+            0,
+            len(self.ranks),
+            "test",
+            not plan.caveats,
+            plan.caveats,
+            0,
+            0,
+            (),
+            "",
+            {},
+            lockstep=plan.lockstep,
         )
         commit.finish(folder, plan, shares, manifest, 0)
         return folder

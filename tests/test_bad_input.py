@@ -38,7 +38,7 @@ from safelaunch.launcher import cli
         ("--preload=missing ok.py", "'missing' is not an installed module"),
         ("--signals-to-handle=SIGNOPE ok.py", "SIGNOPE is not a signal"),
         ("--rdzv-backend=zookeeper ok.py", "'zookeeper' is not one of"),
-        ("--nnodes=3:2 ok.py", "min_nodes"),
+        ("--nnodes=3:2 ok.py", "is not N or MIN:MAX"),
         ("--nnodes=2 --node-rank=2 ok.py", "--node-rank must be from 0 to 1"),
         ("--nnodes=2 --standalone ok.py", "needs an endpoint with a fixed port"),
         ("--nnodes=2 --rdzv-backend=etcd-v2 ok.py", "etcd3 is the one for etcd"),

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import SCRIPTS, launch, write_script
+from harness import OLDER_TORCH, SCRIPTS, launch, write_script
 
 from safelaunch.handlers.binding import own_device
 
@@ -23,6 +23,7 @@ def test_each_rank_gets_its_own_device_unless_the_script_chooses(tmp_path):
     assert found["gloo"] == [("7", [[], [], [0]])] * 3
 
 
+@pytest.mark.skipif(OLDER_TORCH, reason="this torchrun may lack the flag")
 def test_with_virtual_local_ranks_each_takes_the_one_that_it_sees(tmp_path):
     found = devices(tmp_path, "bare", flags=["--virtual-local-rank"], env={"CUDA_VISIBLE_DEVICES": "7,5,6"})
     assert found["bare"] == [(device, [[0], [0], [0]]) for device in "756"]

@@ -39,7 +39,10 @@ def test_the_example_is_exact_after_every_fault_and_no_real_run_is_touched(tmp_p
     [
         (
             "scheduler",
-            ["after step 6, `optimizer` differs on rank 0, first in optimizer.param_groups.0.lr", "a StepLR"],
+            ["after step 6, an unprotected StepLR differs on rank 0", "not given a StepLR"],
+        ),
+        pytest.param(
+            "decay", ["after step 6, `optimizer` differs on rank 0, first in optimizer.param_groups.0.lr"], marks=slow
         ),
         pytest.param("loader", ["after step 6, `model` differs", "needs a ResumableLoader"], marks=slow),
         pytest.param("chance", ["is not deterministic", "cannot tell", "restored as they had been saved"], marks=slow),
@@ -52,9 +55,11 @@ def test_it_tells_what_is_wrong_with_a_script(tmp_path, mistake, said):
 
 
 @slow
-def test_ddps_regrouping_is_not_taken_for_a_mistake(tmp_path):
+def test_ddps_regrouping_is_not_taken_for_a_mistake_and_hides_none(tmp_path):
     result = drill(tmp_path, "--faults=exception", SCRIPTS / "forgetful.py", "none", ranks=3)
     assert "Every resume is exact but for rounding" in result.succeeded().stdout
+    result = drill(tmp_path, "--faults=exception", SCRIPTS / "forgetful.py", "late", ranks=3)
+    assert result.status == 1 and "after step 8, `optimizer` differs" in result.stdout
 
 
 @slow

@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from harness import MARK, SCRIPTS, free_port, launch, write_script
+from harness import MARK, OLDER_TORCH, SCRIPTS, free_port, launch, write_script
 from torch.distributed import run as torchrun
 
 from safelaunch.launcher import options
@@ -25,6 +25,7 @@ def observe(directory, launcher, arguments, env, differing):
         variables = found["environment"]
         for name in ("OUT", "PET_LOG_DIR", "TORCHELASTIC_ERROR_FILE", MARK, *differing):
             variables[name] = bool(variables[name])
+        variables.pop("PET_MASTER_PORT", None)
         # The agent enforces the group's timeout itself, wherever its bootstrap runs.
         watchdog = "0" if launcher == "safelaunch" and "--no-python" not in arguments else "1"
         assert variables.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING") == watchdog
@@ -35,6 +36,7 @@ def observe(directory, launcher, arguments, env, differing):
     return {"facts": facts, "logs": logs, "console": console}
 
 
+FILTERS = [] if OLDER_TORCH else ["--duplicate-stdout-filters=2 apple"]
 RANDOM = ("MASTER_PORT", "TORCHELASTIC_RUN_ID")
 CASES = {
     "script": (["--nproc_per_node=2", DESCRIBE, *AWKWARD], {}),
@@ -42,7 +44,7 @@ CASES = {
     "module": (["--standalone", "--role=r", "--max-restarts=2", "-m", "describe", "-m"], {"PYTHONPATH": str(SCRIPTS)}),
     "no python": (["--nproc-per-node=2", "--no-python", sys.executable, DESCRIBE, "--tee"], {}),
     "tee": (
-        ["--nproc-per-node=3", "--tee=3", "--local-ranks-filter=0,2", "--duplicate-stdout-filters=2 apple", DESCRIBE],
+        ["--nproc-per-node=3", "--tee=3", "--local-ranks-filter=0,2", *FILTERS, DESCRIBE],
         {"TORCHELASTIC_LOG_LINE_PREFIX_TEMPLATE": "<${role_name} ${rank}>"},
     ),
     "variables": (

@@ -6,7 +6,18 @@ import sys
 
 import pytest
 import torch
-from harness import ROOT, Job, fault, in_turn, launch, manifest, train, training_arguments, write_script
+from harness import (
+    OLDER_LIGHTNING,
+    ROOT,
+    Job,
+    fault,
+    in_turn,
+    launch,
+    manifest,
+    train,
+    training_arguments,
+    write_script,
+)
 
 from safelaunch.export import assemble, save_file
 
@@ -61,6 +72,7 @@ def test_the_save_on_exception_deadlock_under_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["exception", "kill"])
+@pytest.mark.skipif(OLDER_LIGHTNING, reason="its ModelCheckpoint may lack save_on_exception")
 def test_the_files_asked_for_on_exception_appear_with_the_consistent_step(tmp_path, reference, kind):
     config = {"on_exception": True, "model_checkpoint": {"save_on_exception": True}, "own_handler": True}
     failed = fit(tmp_path, flags=["--max-restarts=0"], faults=[fault(kind, 1, 7)], **config)
@@ -94,6 +106,7 @@ def test_two_optimizers_never_resume_from_between_their_updates(tmp_path, refere
     assert [result.report(attempt)["recovery"]["resume_step"] for attempt in range(2)] == [4, 4]
 
 
+@pytest.mark.skipif(OLDER_LIGHTNING, reason="it has no WeightAveraging")
 def test_validation_with_averaged_weights_loses_nothing(tmp_path, reference):
     config = {"averaging": True, "trainer": {"val_check_interval": 4, "max_steps": 10}}
     faults = in_turn(fault("exception", 1, 2, "validation"), fault("kill", 0, 4, "validation"), fault("kill", 1, 7))

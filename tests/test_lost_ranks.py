@@ -7,6 +7,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from safelaunch.errors import MisfitError
 from safelaunch.handlers import ResumableLoader
 from safelaunch.launcher.coverage import Standing, Uncovered
 
@@ -56,6 +57,14 @@ def test_a_step_is_saved_only_if_the_others_can_stand_in(tmp_path, objects, said
     lose(rig, 1)
     plan = rig.plan()
     assert said in plan.reason if said else (plan.step, plan.resizable, len(plan.caveats)) == (2, False, 1)
+
+
+def test_a_renamed_object_is_refused_though_every_rank_stands_in(tmp_path):
+    rig = Rig(tmp_path, world_size=2)
+    train(rig, [{"model": model()}, {"model": model()}])
+    lose(rig, 0)
+    with pytest.raises(MisfitError, match="`model` is in the checkpoint but not protected now"):
+        Rig(tmp_path, rig.save()).protect(net=model())
 
 
 def test_once_the_survivors_have_parted_a_lost_rank_is_nobodys_copy(tmp_path):

@@ -44,6 +44,7 @@ def run(tmp_path):
             (230, "attempt_started", 2, "going on without a", {"hosts": ["b"], "ranks": [1], "step": 180}),
             (231, "resumed", 2, "", {}),
             (300, "job_ended", 2, "", {"status": 0}),
+            (86400, "waiting", 2, "for more nodes", {"begun": False}),
         ],
     }
     (tmp_path / "run/events").mkdir(parents=True)
@@ -94,6 +95,20 @@ def test_the_time_adds_up(run, capsys):
     }
     assert (found["live"], found["status"], found["goodput"]) == (False, 0, 0.83)
     assert [attempt["ending"] for attempt in found["attempts"]] == ["failed", "failed", "finished"]
+    assert found["remarks"] == ["The failure report of attempt 1 cannot be read."]
+
+
+def test_a_wait_for_nodes_is_no_rescue(run, capsys):
+    (run / "events/b.jsonl").unlink()
+    last = [(291, "waiting", "waiting for more nodes", None), (890, "job_ended", "too few nodes", 75)]
+    with open(run / "events/a.jsonl", "a") as log:
+        for at, name, why, status in last:
+            log.write(
+                "\n" + json.dumps({"time": 1e9 + at, "event": name, "attempt": 1, "reason": why, "status": status})
+            )
+    found = json.loads(report(capsys, run, "--json"))
+    assert (found["seconds"]["rescue"], found["seconds"]["restart"]) == (66, 605)
+    assert "Its last error: too few nodes." in found["remarks"]
 
 
 def test_a_traceback_stays_text_and_only_our_own_page_is_replaced(run, tmp_path, capsys):

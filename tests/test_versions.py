@@ -17,8 +17,14 @@ AGENT = "import torch.distributed.elastic.agent.server.api as api; {}; from safe
 def test_in_the_agent(tmp_path, change):
     with Job(tmp_path, ["-c", AGENT.format(change), write_script(tmp_path, "")], "python") as job:
         result = job.wait()
-    assert result.status == 2 and "safelaunch knows torch 2.6" in result.stderr and "Traceback" not in result.stderr
+    assert result.status == 2 and "safelaunch knows torch 2.9" in result.stderr and "Traceback" not in result.stderr
     assert change.rpartition(".")[2] in result.stderr
+
+
+@pytest.mark.slow
+def test_the_scripts_own_bad_import_is_not_taken_for_one(tmp_path):
+    result = launch(tmp_path, write_script(tmp_path, "from torch._six import inf"))
+    assert result.status == 1 and "ModuleNotFoundError" in result.stderr and "safelaunch knows" not in result.stderr
 
 
 @pytest.mark.slow

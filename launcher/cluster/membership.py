@@ -19,6 +19,7 @@ from .settings import Endpoint
 
 _NEWS_SECONDS = 5.0  # of waiting, after which the user is told for what
 _PARTING_SECONDS = 1.0
+_DROPPED = "the others have taken this node for lost; it ends its workers, and joins again"
 _SHARED_STATUSES = (errors.FINISHED, errors.TRAINING_FAILED, errors.BAD_USAGE)
 
 
@@ -194,6 +195,7 @@ class Membership:
             # It may only have dropped us. A process that is dying can still accept one connection.
             for _ in range(0 if broken.silent or leader.id in place.dead else 2):
                 if _admitted(link := self._call(leader)):
+                    self._duties.note("dropped", _DROPPED)
                     return link
                 if link.inbox and leader.id not in place.dead:
                     return None
@@ -209,7 +211,8 @@ class Membership:
                     if _admitted(link := self._call(heir)):
                         return link
                     if p.Elsewhere() in link.inbox:
-                        return None  # it still has the leader, so we are the one that was cut off
+                        self._duties.note("dropped", _DROPPED)  # it still has the leader
+                        return None
                     place.lost.add(heir.id)
         finally:
             self._bereft = False

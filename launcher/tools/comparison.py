@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from safelaunch.drill import GENERATORS, Entry, Part
+from safelaunch.drill import GENERATORS, UNPROTECTED, Entry, Part
 from safelaunch.text import some
 
 _ROUNDING = 0.01  # of what a step changes
@@ -23,9 +23,13 @@ class Difference:
     rounding: bool = False
 
     def __str__(self) -> str:
-        name = self.owner if self.owner == GENERATORS else f"`{self.owner}`"
+        name = _quoted(self.owner)
         also = f", and so {'does' if len(self.others) == 1 else 'do'} {some(self.others)}" if self.others else ""
         return f"after step {self.step}, {name} differs on rank {self.rank}, first in {self.part}{also}"
+
+
+def _quoted(owner: str) -> str:
+    return owner if owner == GENERATORS or owner.startswith(UNPROTECTED) else f"`{owner}`"
 
 
 def states(run: Sequence[Entry]) -> dict[Place, Mapping[str, Part]]:
@@ -56,23 +60,25 @@ def noise(first: Sequence[Entry], second: Sequence[Entry]) -> set[str]:
 def first_difference(reference: Sequence[Entry], run: Sequence[Entry], ignored: Collection[str]) -> Difference | None:
     ours, theirs = states(reference), states(run)
     regroups = any(entry.regroups for entry in run)
+    rounding: Difference | None = None
     for place in sorted(ours.keys() & theirs.keys()):
-        if found := {
-            name: part for name, part in _differing(ours[place], theirs[place]).items() if name not in ignored
-        }:
+        differing = _differing(ours[place], theirs[place]).items()
+        # Rounding grows with each step, so from then on only what it cannot touch is compared.
+        if found := {name: part for name, part in differing if name not in ignored and (part.steady or not rounding)}:
             before = ours.get((place[0] - 1, place[1]), {})
-            rounding = regroups and all(
+            if not regroups or not all(
                 _is_rounding(before.get(name), ours[place].get(name), theirs[place].get(name)) for name in found
-            )
-            return _describe(place, found, rounding)
-    return None
+            ):
+                return _describe(place, found)
+            rounding = _describe(place, found, rounding=True)
+    return rounding
 
 
 def _describe(place: Place, found: Mapping[str, Part], rounding: bool = False) -> Difference:
     """A plain value is likelier to be the cause than a tensor, which follows from all the rest."""
     names = sorted(found, key=lambda name: (found[name].owner == GENERATORS, found[name].tensor))
     owners = list(dict.fromkeys(found[name].owner for name in names))
-    others = tuple(owner if owner == GENERATORS else f"`{owner}`" for owner in owners[1:])
+    others = tuple(_quoted(owner) for owner in owners[1:])
     return Difference(*place, owners[0], names[0], others, rounding)
 
 
@@ -130,6 +136,8 @@ def judge(
     firsts = {e.rank: e.time for e in reversed(run) if e.event == "step" and e.time > restores[0].time}
     seconds = max(firsts.values()) - struck.time if firsts else None
     lost = max(0, struck.step - restores[-1].step)
+    if not restores[-1].step:
+        return Finding(fault, "failed", "nothing was saved, and the job started again from step 0", seconds, lost)
     ends = [max(states(found), default=(0, 0))[0] for found in (run, reference)]
     if (difference := restore_difference(run)) is not None:
         return Finding(fault, "inexact", f"the restore is wrong: {difference}", seconds, lost)

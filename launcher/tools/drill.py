@@ -150,7 +150,10 @@ class _Drill:
             agent.wait()
 
     def _output(self) -> str:
-        return "\n".join(f"  {line}" for line in self._log.read_text(errors="replace").splitlines()[-_SHOWN_LINES:])
+        """Less what the agent says about a run directory that is about to be removed."""
+        lines = self._log.read_text(errors="replace").splitlines()
+        kept = [line for line in lines if not line.startswith(("safelaunch: giving up", "safelaunch: to resume"))]
+        return "\n".join(f"  {line}" for line in kept[-_SHOWN_LINES:])
 
     def _show(self, findings: list[Finding], chance: Difference | None, suspects: tuple[str, ...]) -> None:
         if self._arguments.json:
@@ -195,6 +198,6 @@ def _conclusion(findings: list[Finding], chance: Difference | None, suspects: tu
     if "rounding" in verdicts:
         return (
             "Every resume is exact but for rounding: on more than 2 ranks, DDP sums the gradients of its first step in "
-            "another order. Later steps were not compared."
+            "another order. From there on only counters, settings and generators were compared."
         )
     return "Every resume is exact."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from ..report import root_cause_text
 from ..rundir import is_held
 from . import listing, timeline
 from .listing import Row
-from .timeline import AttemptSummary
+from .timeline import AttemptSummary, Event
 
 FORMAT_VERSION = 1
 
@@ -26,6 +27,7 @@ class RunReport:
     goodput: float | None  # training that was kept, over all the time in `seconds`
     attempts: tuple[AttemptSummary, ...]
     checkpoints: tuple[Row, ...]
+    remarks: tuple[str, ...]  # what it waits for, why it ended, and what could not be read
     format_version: int = FORMAT_VERSION
 
     @property
@@ -33,10 +35,10 @@ class RunReport:
         state = "is running" if self.live else "has no record of its end"
         if not self.live and self.status is not None:
             state = "has finished" if self.status == 0 else f"ended with status {self.status}"
-        failures = sum(attempt.root_cause is not None for attempt in self.attempts)
+        failures = sum(attempt.ending == "failed" for attempt in self.attempts)
         lost = sum(attempt.steps_lost for attempt in self.attempts)
         counts = count(len(self.attempts), "attempt"), count(failures, "failure"), count(lost, "step")
-        return f"The run {state}: {', '.join(counts)} lost."
+        return " ".join([f"The run {state}: {', '.join(counts)} lost.", *self.remarks])
 
     def time_rows(self) -> list[tuple[str, ...]]:
         total = sum(self.seconds.values()) or 1.0
@@ -74,13 +76,37 @@ def gather(run_dir: Path) -> RunReport:
     seconds = timeline.totals(attempts)
     goodput = seconds["training"] / total if (total := sum(seconds.values())) else None
     checkpoints = tuple(listing.rows(run_dir / "checkpoints", verify=False))
-    return RunReport(str(run_dir.absolute()), live, None if live else status, seconds, goodput, attempts, checkpoints)
+    return RunReport(
+        str(run_dir.absolute()),
+        live,
+        None if live else status,
+        seconds,
+        goodput,
+        attempts,
+        checkpoints,
+        tuple(_remarks(events, attempts, live)),
+    )
+
+
+def _remarks(events: Sequence[Event], attempts: Sequence[AttemptSummary], live: bool) -> Iterator[str]:
+    if not events:
+        yield "It has no event that can be read."
+    elif live and events[-1].event == "waiting":
+        yield f"It is {events[-1].reason}."
+    elif events[-1].event == "job_ended" and not events[-1].reason.startswith("exit status") and events[-1].reason:
+        yield f"Its last error: {events[-1].reason}."
+    if cut := [str(found.attempt) for found in attempts if found.ending == "unknown"]:
+        yield f"What attempt {some(cut)} did and lost after its last event is not known, and not counted."
+    if unread := [str(found.attempt) for found in attempts if found.ending == "failed" and found.root_cause is None]:
+        yield f"The failure report of attempt {some(unread)} cannot be read."
 
 
 def failure_text(attempt: AttemptSummary) -> str:
     assert attempt.root_cause is not None
     lost = [f"{count(attempt.steps_lost, 'finished step')} lost"] if attempt.steps_lost else []
-    return "\n".join(filter(None, [root_cause_text(attempt.root_cause), *lost, *attempt.notes, attempt.decision]))
+    notes = [f"about the resume: {note}" for note in attempt.notes]
+    decision = [f"then: {attempt.decision}"] if attempt.decision else []
+    return "\n".join([root_cause_text(attempt.root_cause), *lost, *notes, *decision])
 
 
 def as_text(report: RunReport) -> str:

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import codec
+from safelaunch.text import some
 
 from ..failures import Failure
 from ..report import Report
@@ -31,6 +32,7 @@ class Event:
     ranks: tuple[int, ...] = ()
     age: float = 0.0  # of a failure: how long ago it began
     steps_lost: int = 0
+    begun: bool = True  # False: its launch has made no attempt, and `attempt` is an earlier launch's
 
 
 @dataclass(frozen=True)
@@ -78,7 +80,8 @@ def _first(events: Iterable[Event], *names: str) -> Event | None:
 def attempts(run_dir: Path, events: list[Event], live: bool) -> Iterator[AttemptSummary]:
     by_attempt: dict[int, list[Event]] = defaultdict(list)
     for event in events:
-        by_attempt[event.attempt].append(event)
+        if event.begun:
+            by_attempt[event.attempt].append(event)
     starts = [start for own in by_attempt.values() if (start := _first(own, "attempt_started")) is not None]
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         running = live and following is None and _first(by_attempt[start.attempt], "job_ended") is None
@@ -106,6 +109,7 @@ def _summarize(
     ]
     end = following.time if following is not None and continued else time.time() if running else events[-1].time
     ready = _first(events, "resumed") or _first(events, "training")
+    ready = ready or (None if start.hosts else start)  # older logs have no event for the end of a first start-up
     recovery = report.recovery if report is not None else None
     unsaved = _first(reversed(own), "not_saved")
     lost = recovery.steps_lost if recovery is not None else unsaved.steps_lost if unsaved is not None else 0
@@ -118,9 +122,10 @@ def _summarize(
         share = lost / max(lost, last_step - (start.step or 0))
         marks.append(("redone", stopped_at - share * (stopped_at - trained_at)))
     if ending is not None:
+        goes_on = continued or running or _first(events, "waiting") is not None
         rescues = [e.time for e in own if e.event in ("checkpoint", "not_saved") and e.node == ending.node]
         saved_at = max([ending.time, *rescues])
-        marks += [("detection", stopped_at), ("rescue", ending.time), ("restart" if continued else "rescue", saved_at)]
+        marks += [("detection", stopped_at), ("rescue", ending.time), ("restart" if goes_on else "rescue", saved_at)]
     return AttemptSummary(
         start.attempt,
         start.reason,
@@ -131,11 +136,17 @@ def _summarize(
         _ending(ending, events, running),
         report.root_cause if report is not None else None,
         lost,
-        report.decision if report is not None else ending.reason if ending is not None else "",
+        report.decision if report is not None else _reason(ending, start),
         recovery.notes if recovery is not None else (),
         tuple(_spans(marks, end)),
         tuple((save.time, save.step or 0) for save in saves),
     )
+
+
+def _reason(ending: Event | None, start: Event) -> str:
+    if ending is None:
+        return ""
+    return f"{ending.reason} on {some(ending.hosts)}" if ending.hosts and len(start.hosts) > 1 else ending.reason
 
 
 def _ending(ending: Event | None, events: list[Event], running: bool) -> str:

@@ -29,7 +29,8 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
 loader = ResumableLoader(DataLoader(data, 3, sampler=DistributedSampler(data)))
 own = {"table": torch.full((200, 100), float(RANK))} if CONFIG.get("per_rank") else None
 torch.manual_seed(RANK + 1)
-guard = protect(model=model, optimizer=optimizer, loader=loader, own=own)
+common = torch.Generator().manual_seed(0)
+guard = protect(model=model, optimizer=optimizer, loader=loader, own=own, common=common)
 shout(start=(start := guard.step))
 
 for epoch in range(loader.epoch, CONFIG.get("epochs", 10**6)):
@@ -37,6 +38,7 @@ for epoch in range(loader.epoch, CONFIG.get("epochs", 10**6)):
         step = guard.step + 1
         shout(step=step, epoch=epoch, samples=indices.tolist())
         loss = (model(x) - x[:, :1]).square().mean()
+        torch.rand(1, generator=common)
         point("forward", step)
         point("early", step - start)
         time.sleep(CONFIG.get("step_seconds", 0.03))  # a step's work, which leaves the cores to the other hosts
@@ -51,6 +53,6 @@ for epoch in range(loader.epoch, CONFIG.get("epochs", 10**6)):
     if told and epoch >= 1:
         break
 
-shout(weights=digest(bare))
+shout(weights=digest([bare, common.get_state()]))
 dist.barrier()
 dist.destroy_process_group()

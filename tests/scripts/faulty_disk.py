@@ -5,6 +5,7 @@ As a program, it is the agent: in attempt N its Nth operation gets the fault tha
 
 import errno
 import os
+import pathlib
 import re
 import signal
 import threading
@@ -22,6 +23,8 @@ def on_operation(callback):
             return original(target, *args, **kwargs)
 
         setattr(os, name, operation)
+        if name != "open" and hasattr(accessor := getattr(pathlib, "_NormalAccessor", None), name):  # Python 3.10
+            setattr(accessor, name, staticmethod(operation))
 
     for name in OPERATIONS:
         patch(name, getattr(os, name))
