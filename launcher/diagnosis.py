@@ -60,7 +60,7 @@ class Inquest:
             if member.rank != root.rank and (status := census.answer(member)) and status.waiting_in
             if member.rank not in everyone
         }
-        silences = [member.heard_at for member in crew if member.peer.silent]
+        silences = [member.peer.missed_since or member.heard_at for member in crew if member.peer.silent]
         failed_at = min(member.failed_at for member in crew if member.failed_at is not None)
         return Diagnosis(Verdict(root, victims, others, later.certain), waiting, failed_at, min([failed_at, *silences]))
 

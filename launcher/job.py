@@ -51,6 +51,7 @@ class Job:
         self.environment = dict(os.environ)
         if hasattr(self.config, "signals_to_handle"):
             self.environment["TORCHELASTIC_SIGNALS_TO_HANDLE"] = self.config.signals_to_handle
+        torch_adapter.turn_on_recorder(self.environment)
         self.has_run = False  # on several nodes the leader names the run directory, unless the user has
         self.shares_run = True
         self.run: RunDirectory

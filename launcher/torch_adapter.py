@@ -111,6 +111,12 @@ def rendezvous_backends() -> list[str]:
     return sorted(rendezvous_handler_registry._registry)
 
 
+def turn_on_recorder(environment: dict[str, str]) -> None:
+    """Older versions have it off unless asked, and then a rank in DDP's all-reduce looks as stuck as the culprit."""
+    if torch.__version__ < "2.13" and "TORCH_NCCL_TRACE_BUFFER_SIZE" not in environment:
+        environment.setdefault("TORCH_FR_BUFFER_SIZE", "2000")
+
+
 def records_collectives(environment: Mapping[str, str]) -> bool:
     """Whether workers will have the flight recorder, which is how the agent sees a collective that is overdue."""
     size = environment.get("TORCH_FR_BUFFER_SIZE", environment.get("TORCH_NCCL_TRACE_BUFFER_SIZE"))

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import select
 import signal
@@ -52,11 +53,23 @@ def marked_processes(mark):
     return found
 
 
+def readable(file, seconds):
+    poller = select.poll()
+    poller.register(file, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))
+
+
+def without_gloo(text):
+    """torch 2.9 greets on the standard output, in pieces that the ranks interleave."""
+    greeting = r"(\[Gloo\] Rank | is connected to | peer ranks\. |Expected number of connected peer ranks is : )\d*"
+    return re.sub(rf"(?m)^({greeting})+\n+", "", text) if OLDER_TORCH else text
+
+
 def await_exit(pids, seconds=30):
     deadline = time.monotonic() + seconds
     for pid in pids:
         with contextlib.suppress(ProcessLookupError), open(os.pidfd_open(pid), "rb", buffering=0) as handle:
-            select.select([handle], [], [], max(0, deadline - time.monotonic()))
+            readable(handle, max(0, deadline - time.monotonic()))
 
 
 @dataclass
@@ -142,11 +155,11 @@ class Job:
 
     def await_output(self, text, times=1):
         while self._seen.count(text.encode()) < times:
-            assert select.select([self.process.stdout], [], [], DEADLINE)[0], f"no {text!r}:\n{self.stderr()}"
+            assert readable(self.process.stdout, DEADLINE), f"no {text!r}:\n{self.stderr()}"
             data = self.process.stdout.read(65536)
             assert data, f"the job ended before it printed {text!r}:\n{self.stderr()}"
             self._seen += data
-        return self._seen.decode()
+        return without_gloo(self._seen.decode())
 
     def await_event(self, name, times=1, host="*"):
         """Follows the event log of the run directory `run`."""
@@ -162,7 +175,9 @@ class Job:
             rest = self.process.communicate(timeout=DEADLINE)[0]
         except subprocess.TimeoutExpired:
             raise AssertionError(f"the job hangs:\n{self.stderr()}") from None
-        return Result(self.process.returncode, (self._seen + rest).decode(), self.stderr(), self.directory)
+        return Result(
+            self.process.returncode, without_gloo((self._seen + rest).decode()), self.stderr(), self.directory
+        )
 
 
 def launch(directory, *arguments, launcher="safelaunch", **options):

@@ -6,7 +6,7 @@ import re
 import sys
 
 import pytest
-from harness import MARK, OLDER_TORCH, SCRIPTS, free_port, launch, write_script
+from harness import MARK, OLDER_TORCH, SCRIPTS, free_port, launch, without_gloo, write_script
 from torch.distributed import run as torchrun
 
 from safelaunch.launcher import options
@@ -25,7 +25,8 @@ def observe(directory, launcher, arguments, env, differing):
         variables = found["environment"]
         for name in ("OUT", "PET_LOG_DIR", "TORCHELASTIC_ERROR_FILE", MARK, *differing):
             variables[name] = bool(variables[name])
-        variables.pop("PET_MASTER_PORT", None)
+        for name in ("PET_MASTER_PORT", "TORCH_FR_BUFFER_SIZE") if OLDER_TORCH else ():
+            variables.pop(name, None)
         # The agent enforces the group's timeout itself, wherever its bootstrap runs.
         watchdog = "0" if launcher == "safelaunch" and "--no-python" not in arguments else "1"
         assert variables.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING") == watchdog
@@ -92,7 +93,9 @@ def test_restarts_on_a_fixed_port_get_a_fresh_store_and_keep_their_logs(tmp_path
     flags = ["--nproc-per-node=4", "--max-restarts=2", f"--master-port={free_port()}", "-r3", "--run-dir=run"]
     result = launch(tmp_path, *flags, script).succeeded()
     logs = sorted(result.run_dir.glob("logs/*/attempt_*/3"))
-    assert [(folder / "stdout.log").read_text() for folder in logs] == [f"attempt {n}\n" for n in range(3)]
+    assert [without_gloo((folder / "stdout.log").read_text()) for folder in logs] == [
+        f"attempt {n}\n" for n in range(3)
+    ]
     assert ["AssertionError" in (folder / "stderr.log").read_text() for folder in logs] == [True, True, False]
 
 

@@ -54,7 +54,7 @@ def test_nothing_outlives_the_agent(tmp_path, end):
 
 def test_training_survives_the_loss_of_the_template(tmp_path, undisturbed):
     with Job(tmp_path, training_arguments(tmp_path, "epochs.py", faults=[fault("hang", 1, 6)])) as job:
-        worker = int(job.await_output("\n").split()[1])
+        worker = int(job.await_output("hanging ").split()[1])
         os.kill(template := template_of(job), signal.SIGKILL)
         await_exit([template])
         os.kill(worker, signal.SIGKILL)

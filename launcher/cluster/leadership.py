@@ -53,6 +53,7 @@ class Place:
     has_leases: bool = True  # or else a claim lapses only for a node that has been watching it
     ledger: p.Ledger | None = None
     lost: set[str] = field(default_factory=set)  # leaders that we have lost
+    bereft_at: float | None = None  # when the last of them was last heard
     dead: set[str] = field(default_factory=set)  # those of them that are known to have ended
 
     def wish(self, established: bool, verdict: p.Verdict | None = None) -> Wish:
@@ -161,6 +162,7 @@ class Leadership(Group):
             return [peer for peer in self.roster if peer.link is None and peer.lost is None]
 
         for peer in absent():
+            peer.missed_since = self._place.bereft_at
             if peer.node.id in self._place.lost:
                 ended = peer.node.id in self._place.dead
                 peer.drop("its agent has ended" if ended else "its agent cannot be reached", silent=not ended)

@@ -190,7 +190,7 @@ class Membership:
         assert leader is not None
         self._end_if_decided()
         place.lost.add(leader.id)
-        self._bereft = True
+        self._bereft, place.bereft_at = True, self._loop.now() - broken.silent * place.settings.node_seconds
         try:
             # It may only have dropped us. A process that is dying can still accept one connection.
             for _ in range(0 if broken.silent or leader.id in place.dead else 2):

@@ -20,6 +20,7 @@ class Peer:
     leaving: int | None = None  # the signal
     lost: str | None = None
     silent: bool = False
+    missed_since: float | None = None  # by an heir, before its term began
     offer: Ledger | None = None  # the one that it came with
     on_lost: Callable[[Peer], None] = lambda _: None
     _calls: dict[int, Future[Message | None]] = field(default_factory=dict)

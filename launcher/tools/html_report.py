@@ -20,7 +20,8 @@ body { font: 15px/1.45 system-ui, sans-serif; max-width: 72rem; margin: 2rem aut
 h1 { font-size: 1.4rem; margin: 0; overflow-wrap: anywhere; } h2 { font-size: 1.1rem; margin: 2rem 0 .5rem; }
 .scroll { overflow-x: auto; } table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { text-align: left; padding: .25rem 1.2rem .25rem 0; border-bottom: 1px solid var(--line); white-space: nowrap; }
-pre { background: #8882; padding: .7rem; overflow-x: auto; } summary { cursor: pointer; overflow-wrap: anywhere; }
+pre { background: #8882; padding: .7rem; white-space: pre-wrap; overflow-wrap: anywhere; }
+summary { cursor: pointer; overflow-wrap: anywhere; }
 .chart { display: grid; grid-template-columns: fit-content(12rem) 1fr; gap: .9rem .8rem; margin: 1.2rem 0; }
 .chart > b { font-weight: 500; overflow: hidden; text-overflow: ellipsis; white-space: nowrap; }
 .lane, .axis { position: relative; height: 1.5rem; } .lane { background: #8881; }
@@ -66,8 +67,8 @@ def _timeline(report: RunReport) -> Iterator[str]:
         yield f'<b title="{_text(host)}">{_text(host)}</b><div class="lane">'
         for attempt in (attempt for attempt in report.attempts if host in attempt.hosts):
             root = attempt.root_cause if attempt.root_cause and attempt.root_cause.host == host else None
-            for span in attempt.spans:
-                if root is not None and root.kind == "node_lost" and span.phase in ("rescue", "restart"):
+            for number, span in enumerate(attempt.spans):
+                if root is not None and root.kind == "node_lost" and number and span.phase in ("rescue", "restart"):
                     break
                 title = f"attempt {attempt.attempt}: {span.phase}, {duration(span.end - span.start)}"
                 width = f"width:{100 * (span.end - span.start) / length:.3f}%"

@@ -90,7 +90,7 @@ def point(where, step=None):
     elif kind == "exit":
         sys.exit(3)
     elif kind == "hang":
-        print(f"hanging {os.getpid()}", flush=True)
+        os.write(1, f"hanging {os.getpid()}\n".encode())
         sleeps()
     elif kind in STUCK:
         STUCK[kind]()
