@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import signal
 import time
 
 from safelaunch import errors
-from safelaunch.errorfile import write_if_missing
 from safelaunch.seeds import derive_seed
 from safelaunch.text import count, say, some
 
-from . import report
 from .attempt import Attempt
 from .cluster import rules
 from .cluster.group import Group
@@ -23,8 +20,8 @@ from .job import Job
 from .orders import Start
 from .policy import Circumstances, Decision, RestartPolicy
 from .rendezvous import WorkerStore
-from .report import Recovery, Report, Reported
-from .saver import Outcome
+from .report import Report
+from .reporter import Reporter
 from .station import Station
 from .term import Term
 
@@ -44,8 +41,7 @@ class Director:
         self._job, self._station, self._group, self._store = job, station, group, store
         self._term = Term(job, station, group)
         self._restart: _Restart | None = None
-        self._unconfirmed: Reported | None = None
-        self._earlier: Report | None = None  # what the leader before us had found
+        self._reporter = Reporter(self._term)
         self._attempt: Attempt
 
     def lead(self) -> int | None:
@@ -80,10 +76,7 @@ class Director:
     def _prepare(self) -> Start | None:
         """None if told to stop meanwhile."""
         job, term, group = self._job, self._term, self._group
-        if (reported := self._unconfirmed) is not None:
-            self._unconfirmed, lost = None, {peer.node.id for peer in self._attempt.crew.roster if peer.lost}
-            if not any(peer.node.id in lost for peer in group.roster):  # the job goes on without them, as we told it
-                job.run.write_report(reported.report, reported.lines)
+        self._reporter.confirm()
         term.verify()
         ledger, latest = group.ledger, term.saver.latest
         name, protected = latest.path.name if latest else None, ledger.protected or latest is not None
@@ -151,7 +144,7 @@ class Director:
         job.store.history.ours = ledger.attempt
         self._term.saver.inherit(job.loop, ledger.latest, ledger.attempt)
         self._attempt = Attempt(self._term, shift.start, lambda: None, shift.evidence)
-        self._earlier = self._station.report if shift.failed else None
+        self._reporter.earlier = self._station.report if shift.failed else None
         self._attempt.crew.inherit(shift.failed)
         return self._attempt
 
@@ -192,8 +185,10 @@ class Director:
                     found, lines = self._rescue(diagnosis)
                     if not attempt.let_handlers_run(found.root_cause):
                         return self._restart_or_give_up(found, lines, diagnosis.failed_at)
-                    self._publish(
-                        dataclasses.replace(found, decision="every rank raised; the script may catch it"), lines
+                    self._reporter.publish(
+                        attempt,
+                        dataclasses.replace(found, decision="every rank raised; the script may catch it"),
+                        lines,
                     )
                 elif attempt.finished:
                     return self._conclude(errors.FINISHED)
@@ -206,7 +201,7 @@ class Director:
         self._term.say(f"error: {reason}")
         self._job.run.event("refused", self._attempt.number, reason)
         if self._attempt.crew.protected:
-            self._say_outcome(self._attempt.save("failure"))
+            self._reporter.say_outcome(self._attempt.save("failure"))
         self._conclude(errors.BAD_USAGE)
         self._attempt.stop(None)
         return errors.BAD_USAGE
@@ -224,7 +219,7 @@ class Director:
         self._term.end_training()
         attempt.crew.refresh()
         if protected := attempt.crew.protected:
-            self._say_outcome(attempt.save("signal"))
+            self._reporter.say_outcome(attempt.save("signal"))
         decision = self._policy().regroup(f"{hosts} has left", self._protected or protected, self._may_start_over())
         if not decision.restart and len(leavers) < len(attempt.crew.roster):
             self._term.say(f"giving up: {decision.reason}")
@@ -251,7 +246,7 @@ class Director:
                 self._job.warn(f"{hosts} stays a spare for now: {why}", topic=f"spare {hosts}")
                 attempt.carry_on(_RETRY_SECONDS)
                 return False
-            self._say_outcome(outcome)
+            self._reporter.say_outcome(outcome)
         reason = "another node has become the leader" if deposed else f"{hosts} has joined"
         self._job.run.event("regroup", attempt.number, reason)
         self._term.end_training(began)
@@ -262,11 +257,13 @@ class Director:
     # After a failure.
 
     def _rescue(self, diagnosis: Diagnosis) -> tuple[Report, list[str]]:
-        found = self._open_report(diagnosis)
+        found = self._reporter.open(self._attempt, diagnosis)
         if not self._protected and not self._attempt.crew.protected:
             return found, []
         outcome = self._attempt.save("failure")
-        return dataclasses.replace(found, recovery=self._recovery(outcome)), self._say_outcome(outcome)
+        return dataclasses.replace(found, recovery=self._reporter.recovery(outcome)), self._reporter.say_outcome(
+            outcome
+        )
 
     def _decide(self, found: Report) -> Decision:
         attempt, group, policy = self._attempt, self._group, self._policy()
@@ -296,7 +293,7 @@ class Director:
         decision = self._decide(found)
         restart = decision.restart and not (job.loop.signals and job.alone)
         found = dataclasses.replace(found, restarted=restart, decision=decision.reason)
-        self._publish(found, lines)
+        self._reporter.publish(attempt, found, lines)
         if restart:
             self._count_restart(found, failed_at)
         attempt.stop(None if self._protected else signal.SIGTERM)
@@ -323,46 +320,3 @@ class Director:
         if latest is None:
             return 0
         return latest.manifest.step - ((start.step or 0) if start.call == latest.manifest.call else 0)
-
-    def _say_outcome(self, outcome: Outcome) -> list[str]:
-        lines = report.outcome_lines(outcome)
-        for line in lines:
-            self._term.say(line)
-        latest = self._term.saver.latest
-        return lines + [f"not exact: {caveat}" for caveat in (latest.manifest.inexact_because if latest else ())]
-
-    def _recovery(self, outcome: Outcome) -> Recovery:
-        latest = self._term.saver.latest
-        caveats = latest.manifest.inexact_because if latest is not None else ()
-        step = latest.manifest.step if latest is not None else 0
-        notes = tuple(filter(None, (outcome.problem, *caveats)))
-        finished = outcome.finished_step if outcome.steps_lost else step
-        return Recovery(finished, step, outcome.steps_lost, latest.path.name if latest else None, not caveats, notes)
-
-    def _open_report(self, diagnosis: Diagnosis) -> Report:
-        """Leave the traceback files and a first report now, in case the agent does not live through the rescue."""
-        verdict, run, number = diagnosis.verdict, self._job.run, self._attempt.number
-        found = Report(number, verdict.root_cause, verdict.victims, verdict.others, diagnosis.waiting)
-        found, self._earlier = self._earlier or found, None
-        if (line := report.bystanders_text(found)) is not None:
-            self._term.say(line)
-        root, age = found.root_cause, time.monotonic() - diagnosis.began_at
-        run.event(
-            "failure", number, root.message, rank=root.rank, kind=root.kind, step=root.step, host=root.host, age=age
-        )
-        self._publish(found, [], final=False)
-        return found
-
-    def _publish(self, found: Report, lines: list[str], final: bool = True) -> None:
-        run, crew, reported = self._job.run, self._attempt.crew, Reported(found, tuple(lines))
-        self._group.tell_others(reported)
-        self._station.obey(reported)
-        # The other side of a broken link has a report too, and the side that goes on has the last word.
-        disputed = crew.in_doubt and found.root_cause.kind == "node_lost" and self._group.ledger.status is None
-        self._unconfirmed = reported if crew.in_doubt else None
-        if final or not disputed:
-            run.write_report(found, lines, disputed=disputed)
-            for failure in found.failures:
-                if crew.members[failure.rank].lost:
-                    path = run.error_file(found.attempt, failure.rank)
-                    run.later(functools.partial(write_if_missing, path, failure.as_fault()))
