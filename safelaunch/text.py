@@ -23,11 +23,11 @@ def say(text: str) -> None:
 def show_status(text: str) -> None:
     """On a terminal: a line that the next one replaces. An empty one clears it."""
     global _status
+    shown, _status = _status, bool(text)  # first, since another thread may `say` something as soon as this shows
     with contextlib.suppress(OSError, ValueError):
-        if text or _status:
+        if text or shown:
             sys.stderr.write(f"{_ERASE}safelaunch: {text}\r" if text else _ERASE)
             sys.stderr.flush()
-    _status = bool(text)
 
 
 def printable(text: str) -> str:
