@@ -72,6 +72,7 @@ def _launch(argv: Sequence[str]) -> int:
     job = Job(parse(argv))
     try:
         agent = Agent(job)
+        gc.freeze()  # so that a collection looks only at what the attempts leave behind
         agent.run()
         agent.record_end(agent.status == errors.FINISHED)
         return agent.status

@@ -25,6 +25,7 @@ class Member:
     rank: int
     peer: Peer
     connected: bool = False
+    started: bool = False  # it has connected once
     progress: Progress | None = None  # as of its last message, or the last `refresh`
     seconds: tuple[float, ...] = ()  # that its last steps took
     records: tuple[Record, ...] = ()
@@ -209,7 +210,8 @@ class Crew:
                 if counts != (message.moves, message.collectives):
                     member.progress_at = now
             case orders.Connected():
-                member.connected, member.left_at, member.heard_at, member.ended = True, None, now, False
+                member.connected = member.started = True
+                member.left_at, member.heard_at, member.ended = None, now, False
             case orders.Disconnected():
                 member.connected = False
                 if message.left:

@@ -54,6 +54,8 @@ class Director:
                 status = self._see_through(self._begin(start))
         finally:
             job.say, self._station.ledger = say, group.ledger
+            if group.deposed:
+                self._store.close()
         if status is None and job.loop.signals:
             return errors.SIGNAL_BASE + job.loop.signals[0]
         return status

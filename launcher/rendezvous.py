@@ -31,6 +31,9 @@ class WorkerStore:
         else:
             self._endpoint = Endpoint(address or config.local_addr or socket.getfqdn(), 0)
 
+    def close(self) -> None:
+        self._store = None
+
     def renew(self) -> Endpoint:
         host, port = self._endpoint[:2]
         self._store = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 from collections.abc import Callable
 
@@ -115,6 +116,7 @@ class Station:
             self._start_workers(start)
         except UsageError as error:
             self.shift.refuse(str(error))
+        gc.collect()  # the last attempt is a web of callbacks, with every rank's records in it
 
     def _note_report(self, message: Reported) -> None:
         self.report = message.report

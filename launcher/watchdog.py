@@ -48,6 +48,8 @@ class Watchdog:
             return None
         if now - self._next_look > hangs.SILENT_SECONDS and self._next_look:
             self.excuse()  # the whole job was suspended, or the machine was
+        if self._job.bootstrap and any(member.running and not member.started for member in self._crew):
+            self.excuse()  # its node is importing torch again, for a template that had died
         self._next_look = now + m.PULSE_SECONDS - (now - m.PULSE_SECONDS / 4) % m.PULSE_SECONDS  # just after a beat
         self._note_progress()
         self._look_for_stragglers()

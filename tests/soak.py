@@ -1,6 +1,6 @@
 """The chaos soak: seeded faults of every kind, at moments that the clock decides. `test_soak.py` is its short form.
 
-.venv/bin/python tests/soak.py [--faults 504] [--seed 0]
+.venv/bin/python tests/soak.py [--faults 504] [--nodes 3 1] [--seed 0]
 """
 
 import argparse
@@ -72,7 +72,7 @@ class Soak:
     def strike(self, kind):
         fleet, workers = self.fleet, self.settle()
         self.check_checkpoints()
-        self.check_usage()
+        self.check_usage(workers[0]["host"])
         time.sleep(self.random.uniform(0, 0.3))
         victim = workers[rank := self.random.randrange(self.ranks)]
         host, self._mark = victim["host"], len(self.notes())
@@ -116,13 +116,13 @@ class Soak:
                 with contextlib.suppress(FileNotFoundError), reading(path := self.fleet.run / "checkpoints" / name):
                     assert Folder.at(path).never_committed() or verify(path)
 
-    def check_usage(self):
-        """In steady training, against what the same agent had after its first few attempts."""
-        for job in self.fleet.jobs.values():
+    def check_usage(self, leader):
+        """In steady training, against what the same agent had in its first few attempts in the same role."""
+        for host, job in self.fleet.jobs.items():
             process = Path(f"/proc/{job.process.pid}")
             pages = int((process / "statm").read_text().split()[1])
             usage = len(os.listdir(process / "fd")), len(os.listdir(process / "task")), pages * 4096 >> 20
-            history = self._usage.setdefault(job.process.pid, [])
+            history = self._usage.setdefault((job.process.pid, host == leader), [])
             history.append(usage)
             assert len(job.processes()) == 2 + self.ranks // self.nodes, self.fleet.output()
             if len(history) > 8:
@@ -203,14 +203,19 @@ def soak(directory, mode, nodes, faults, seed):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--faults", type=int, default=504)
+    parser.add_argument("--nodes", type=int, nargs="+", default=[3, 1], choices=[1, 3])
     parser.add_argument("--seed", type=int, default=0)
     arguments, root = parser.parse_args(), Path(tempfile.mkdtemp(prefix="safelaunch-soak-"))
     print(f"the runs are in {root}", flush=True)
-    setups = [(mode, nodes) for nodes in (3, 1) for mode in MODES]
+    setups = [(mode, nodes) for nodes in arguments.nodes for mode in MODES]
 
     def one(mode, nodes):
         faults = -(-arguments.faults // len(setups))
-        counts = soak(root / f"{mode}-{nodes}", mode, nodes, faults, f"{arguments.seed}/{mode}/{nodes}")
+        try:
+            counts = soak(root / f"{mode}-{nodes}", mode, nodes, faults, f"{arguments.seed}/{mode}/{nodes}")
+        except AssertionError as error:
+            print(f"{mode} on {nodes} FAILED: {str(error)[-3000:]}", flush=True)
+            raise
         print(f"{mode} on {nodes}: {dict(counts)}", flush=True)
         return counts
 

@@ -99,9 +99,20 @@ def test_restarts_on_a_fixed_port_get_a_fresh_store_and_keep_their_logs(tmp_path
     assert ["AssertionError" in (folder / "stderr.log").read_text() for folder in logs] == [True, True, False]
 
 
+SHELL = ("--print-completion", "--print_completion")  # like --help, they print and exit
+
+
 def test_every_torchrun_flag_parses_as_it_does_there():
     for action in torchrun.get_args_parser()._actions:
-        for flag in set(action.option_strings) - {"-h", "--help", "-m", "--module", "--no-python", "--no_python"}:
+        for flag in set(action.option_strings) - {
+            "-h",
+            "--help",
+            "-m",
+            "--module",
+            "--no-python",
+            "--no_python",
+            *SHELL,
+        }:
             value = action.choices[0] if action.choices else "SIGUSR1" if "signals" in flag else "1"
             argv = [flag, *([] if action.nargs == 0 else [value]), str(DESCRIBE)]
             assert getattr(options.parse(argv).torchrun, action.dest) == getattr(torchrun.parse_args(argv), action.dest)

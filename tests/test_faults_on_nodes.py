@@ -2,6 +2,7 @@
 
 import os
 import signal
+from pathlib import Path
 
 import pytest
 from fleet import Fleet
@@ -71,6 +72,21 @@ def test_a_hang_on_another_node_is_named_with_its_stack(tmp_path):
     root = fleet.report(0)["root_cause"]
     assert (root["kind"], root["rank"]) == ("hang", 2) and "in is_stopped" in root["traceback"]
     assert all("rank 2 is stopped by a signal" in result.stderr for result in results.values())
+
+
+def test_a_node_that_must_import_again_is_not_taken_for_hung(tmp_path):
+    """Its template has died, and the imports take longer than the hang timeout."""
+    faults = [fault("wait", 1, 6, "forward")]
+    with Fleet(tmp_path, 2, flags=["--hang-timeout=5", "--preload=slow_import"], faults=faults) as fleet:
+        (tmp_path / "site").mkdir()
+        (tmp_path / "site/slow_import.py").write_text("import os, time; os.path.exists('again') and time.sleep(7)")
+        fleet.start("a", "b", env={"PYTHONPATH": str(tmp_path / "site")})
+        worker = fleet.await_note(waiting=True)["pid"]
+        (tmp_path / "again").touch()
+        os.kill(int(Path(f"/proc/{worker}/stat").read_text().split()[3]), signal.SIGKILL)
+        os.kill(worker, signal.SIGKILL)
+        fleet.finish()
+    assert {note["attempt"] for note in fleet.notes()} == {0, 1}
 
 
 @pytest.mark.parametrize("how", ["worker", "node"])
