@@ -13,7 +13,7 @@ sys.path.append(str(HERE.parent / "tests"))
 from harness import Job
 from lab import Etcd, Lab
 
-FAULTS, PATIENCE = 5, 120
+FAULTS, PATIENCE = 5, 60
 
 
 class Run(contextlib.ExitStack):
@@ -52,9 +52,9 @@ class Run(contextlib.ExitStack):
                 return max(firsts)[0]
         return None
 
-    def failure(self):
+    def failure(self, rank):
         began = time.monotonic()
-        (self.directory / "fail").touch()
+        (self.directory / f"fail-{rank}").touch()
         return self.resumed(3, began) - self.stamps("fault", began)[0][0]
 
     def silent_loss(self, rank):
@@ -76,7 +76,7 @@ def measure(launcher):
         began = time.monotonic()
         run.start("a", "b", "c")
         run.resumed(3, began)
-        found = {"failure": median(run.failure() for _ in range(FAULTS)), "loss": run.silent_loss(2)}
+        found = {"failure": median(run.failure(n % 3) for n in range(FAULTS)), "loss": run.silent_loss(2)}
         if found["loss"] is not None:
             found["join"] = run.join("d")
             found["leader"] = run.silent_loss(0)
@@ -96,4 +96,6 @@ if __name__ == "__main__":
         ("leader", "the silent loss of rank 0's node", "15 s", ours["leader"] < 15),
         ("join", "the pause for a join", "3 s", ours["join"] < 3),
     ]:
-        print(f"{name}: torchrun {show(theirs.get(key))}, safelaunch {show(ours[key])} ({target} {verdict(met)})")
+        print(
+            f"{name}: torchrun {show(theirs[key]) if key in theirs else 'not measured'}, safelaunch {show(ours[key])} ({target} {verdict(met)})"
+        )

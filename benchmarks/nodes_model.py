@@ -29,8 +29,8 @@ guard = protect(model=model, optimizer=optimizer, loader=loader)  # does nothing
 event = "first"
 while True:
     for x, y in loader:
-        if dist.get_rank() == 1 and os.path.exists("fail"):
-            os.remove("fail")
+        if os.path.exists(order := f"fail-{dist.get_rank()}"):
+            os.remove(order)
             stamp("fault")
             raise ValueError("planted")
         nn.functional.mse_loss(model(x), y).backward()
