@@ -96,6 +96,5 @@ if __name__ == "__main__":
         ("leader", "the silent loss of rank 0's node", "15 s", ours["leader"] < 15),
         ("join", "the pause for a join", "3 s", ours["join"] < 3),
     ]:
-        print(
-            f"{name}: torchrun {show(theirs[key]) if key in theirs else 'not measured'}, safelaunch {show(ours[key])} ({target} {verdict(met)})"
-        )
+        peer = show(theirs[key]) if key in theirs else "not measured"
+        print(f"{name}: torchrun {peer}, safelaunch {show(ours[key])} ({target} {verdict(met)})")
