@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 from fleet import Fleet
-from harness import SCRIPTS, fault
+from harness import SCRIPTS, await_exit, fault
 
 pytestmark = pytest.mark.nodes
 
@@ -29,7 +29,8 @@ def test_anything_can_die_at_any_moment(tmp_path, victim, moment):
         if victim == "worker":
             os.kill(waiting[2]["pid"], signal.SIGKILL)
         elif victim == "agent":
-            fleet.jobs.pop(waiting[2]["host"]).process.kill()
+            (job := fleet.jobs.pop(waiting[2]["host"])).process.kill()
+            await_exit([job.process.pid, *job.processes()])  # or its worker could pass the gate while the agent is still dying
         elif victim == "etcd's leader":
             fleet.etcd.kill(fleet.etcd.leader())
         else:
