@@ -30,7 +30,7 @@ def test_anything_can_die_at_any_moment(tmp_path, victim, moment):
             os.kill(waiting[2]["pid"], signal.SIGKILL)
         elif victim == "agent":
             (job := fleet.jobs.pop(waiting[2]["host"])).process.kill()
-            await_exit([job.process.pid, *job.processes()])  # or its worker could pass the gate while the agent is still dying
+            await_exit([job.process.pid, *job.processes()])  # or its worker could yet pass the gate
         elif victim == "etcd's leader":
             fleet.etcd.kill(fleet.etcd.leader())
         else:
