@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import os
+import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -14,19 +17,35 @@ from torch.compiler import is_dynamo_compiling
 from safelaunch import messages as m
 from safelaunch.errors import MisfitError, NotFiniteError
 from safelaunch.journal import Record
-from safelaunch.reader import Reader
-from safelaunch.saved import Saved
+from safelaunch.saved import NOTES, Saved
 
-from . import capture, pulse, rehearsal
-from .devices import Devices
-from .large import ChangedError, LargeState
-from .link import Link, remark
-from .loader import LoaderSlot
-from .optimizer_slot import OptimizerSlot
-from .slots import Slot
-from .state import State, make_slots
+from .control import pulse, restoring
+from .control.protection import Protection
+from .control.remarks import not_exact, remark
+from .data.feeders import Feeders
+from .data.loader import LoaderSlot
+from .data.skipping import LoaderSkip, refusal
+from .drill import rehearsal
+from .failure import capture
+from .failure.training_loops import TrainingLoops
+from .gc_pause import rare_collections
+from .resume import lineage
+from .resume.observer import Observer, modules_of, watch_gradients
+from .resume.resume_check import ResumeCheck
+from .settings.review import SETTINGS, Review
+from .slots.base import Slot
+from .slots.optimizer_slot import OptimizerSlot
+from .state.committed import CommittedState
+from .state.devices import Devices
+from .state.finite_watch import FiniteWatch
+from .state.inventory import Inventories
+from .state.large import ChangedError, LargeState
+from .state.protected import State, make_slots
+from .state.trial import try_restoring
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+_REPLACED = "this guard was replaced by a later call of protect(); pass all objects to one call"
+_FETCHED = 32  # this far above a loader's bit in `broken_off`, another says that it had given one more batch
 
 
 class Guard:
@@ -34,13 +53,18 @@ class Guard:
 
     def __init__(self, slots: list[Slot]) -> None:
         self._step = 0
+        self._deferred = 0  # commits in the middle of an accumulation window, which count with the one that ends it
         self._resumed = False
+        self._slots = slots
+        self._gatherers = [slot for slot in slots if type(slot).holds_gradients is not Slot.holds_gradients]
         self._loaders = [slot for slot in slots if isinstance(slot, LoaderSlot)]
+        for loader in self._loaders:
+            loader.follow_gradients(watch_gradients(slots))
 
     @property
     def step(self) -> int:
         """The number of finished steps, in this attempt and all before it."""
-        return self._step
+        return self._step + self._deferred
 
     @property
     def resumed(self) -> bool:
@@ -49,9 +73,34 @@ class Guard:
 
     def commit(self) -> None:
         """End a step. Call it after the last change of state, and before any collective for logging."""
+        if self.is_accumulating():
+            self._deferred += 1
+        else:
+            step, self._deferred = self.step + 1, 0
+            self._commit(step, goes_on=None)
+
+    def is_accumulating(self) -> bool:
+        """Whether an object holds gradients for an update that has not begun. A commit now would lose them."""
+        return any(slot.holds_gradients() for slot in self._gatherers)
+
+    def _commit(self, step: int, goes_on: bool | None) -> None:
         for loader in self._loaders:
             loader.commit()
-        self._step += 1
+        self._step = step
+        if rehearsal.current is not None:
+            rehearsal.current.committed(self._slots, self._step, by_hand=True)
+
+    def save(self, keep: bool = False) -> None:
+        """Have the last commit written as a checkpoint, in the background. `keep` makes it a milestone.
+
+        Call it between a commit and the next update, on one rank or on all. It returns once the state is copied.
+        """
+        if isinstance(keep, str | bytes | os.PathLike):
+            raise TypeError("save() takes no path: the checkpoint goes into the run directory. Try save(keep=True)")
+        self._save(bool(keep))
+
+    def _save(self, keep: bool) -> None:
+        remark("save() saves nothing without the safelaunch launcher")
 
     @contextmanager
     def updating(self) -> Iterator[None]:
@@ -66,42 +115,73 @@ class Guard:
 class AgentGuard(Guard):
     """A guard with an agent behind it."""
 
-    def __init__(self, slots: list[Slot], agent: Link, call: int, devices: Devices, step: int = 0) -> None:
+    by_hand = True  # False if a framework's integration commits, and not the script
+
+    def __init__(
+        self, slots: list[Slot], agent: Protection, call: int | lineage.ProtectCall, devices: Devices, step: int = 0
+    ) -> None:
         super().__init__(slots)
         self._step = step
-        self.call = call
+        begun = lineage.ProtectCall(call, agent.checkpoint_for(call), b"") if isinstance(call, int) else call
+        self.call = call = begun.number
+        self._about = begun.about
         self._agent, self._devices = agent, devices
         self._state = State(slots, devices)
         self._saved: Saved | None = None  # until the first update after a restore
         self._serial = self.since = 0
-        self._commits = 0
-        self._next_digest = 1
-        self._described: LargeState | None = None
-        self._inventory = 0
+        self._described: LargeState | None = None  # at the last commit
+        self._inventories = Inventories(self._state, call, agent.world_size == 1, agent.send)
+        self._check = ResumeCheck(agent.send, agent.rank, call, devices)
+        self._observer = Observer(self._state, self._check, watches_modules=self.by_hand)
+        self._finite = FiniteWatch(agent.welcome, agent.send, call, modules_of(slots))
+        self._loops = TrainingLoops(sys._getframe())
         self._broken_off = 0
         self._committed_at = time.monotonic()
+        self._skip: LoaderSkip | None = None
+        if begun.skip_batches and self.by_hand and not self._loaders:
+            raise refusal(begun.skip_batches, "the script protects no loader")
 
         self._state.capture()  # state that cannot be pickled should fail here, not after the first step
-        if (checkpoint := agent.checkpoint_for(call)) is not None:
-            self._restore(checkpoint)
+        self._settings = Review(slots, begun.surroundings)
+        if begun.checkpoint is not None:
+            self._restore(begun.checkpoint, checks=not begun.skip_batches)
+        else:
+            try_restoring(slots)
+        self._feeders = Feeders([loader.tracker for loader in self._loaders])
+        if begun.skip_batches:
+            self._check.note_skip()
+        if any(loader.owed.batches + begun.skip_batches for loader in self._loaders):
+            self._skip = LoaderSkip(
+                self._loaders, begun.skip_batches, self._feeders, modules_of(slots), self.tell_of_skip
+            )
+        self._committed = CommittedState(self._state, self._inventories, agent.rank, self._step)
+        agent.copier.follow(self._committed)
+        self._observer.begin(self._serial, self._step, self._saved)
         for number, loader in enumerate(self._loaders):
-            loader.connect(self.reapply, lambda bit=1 << number: self._note_break(bit))  # type: ignore[misc]
+            loader.report_to(_LoaderEvents(self, self._observer, 1 << number))
         self._begin_update_untraced = torch.compiler.disable(self._begin_update)
         hook = self._before_optimizer_step
         self._hooks = [s.target.register_step_pre_hook(hook) for s in slots if isinstance(s, OptimizerSlot)]
 
         self._mark(self._serial)
         agent.hold(self, self._serial, self._step)
-        if rehearsal.current is not None and call:
-            rehearsal.current.finish()
-        elif rehearsal.current is not None:
-            rehearsal.current.protected(slots, step, self._step)
+        if self.by_hand:
+            self.tell_of_settings()
+        if rehearsal.current is not None:
+            rehearsal.current.protected(slots, step, self._step, call)
 
-    def _restore(self, checkpoint: Path) -> None:
-        with Reader(checkpoint, self._agent.rank) as reader, pulse.restoring(lambda: reader.bytes_read):
+    @property
+    def batches_used(self) -> int | None:
+        """How many batches this guard's commits have used, less any that were passed over. None with no loader."""
+        return self._feeders.used if self._loaders else None
+
+    @rare_collections()
+    def _restore(self, checkpoint: Path, checks: bool) -> None:
+        reader = restoring.to_restore(checkpoint, self._agent.rank)
+        with reader, pulse.restoring(lambda: reader.bytes_read):
             self._saved = Saved.read(reader, self._agent.rank, self._agent.world_size)
             try:
-                self._state.restore(self._saved)
+                self._settings.restore(self._saved, self._agent.rank, self._state.restore)
             except MisfitError as error:
                 raise MisfitError(
                     f"the checkpoint {checkpoint} does not fit this script:\n  {error}\n"
@@ -112,43 +192,51 @@ class AgentGuard(Guard):
             remark(f"the world size has changed from {then} to {now}, and the global batch size with it")
         self._serial, self._step, self._resumed = reader.manifest.serial, reader.manifest.step, True
         for number, loader in enumerate(self._loaders):
-            if reader.index.broken_off >> number & 1 and not self._agent.extends(self.call):
-                loader.break_off()
+            if reader.facts.broken_off >> number & 1 and not self._agent.extends(self.call):
+                loader.break_off(bool(reader.facts.broken_off >> number + _FETCHED & 1))
         self._state.capture()
+        self._loops.spans |= self._saved.own.get(NOTES, {}).get("loops", set())
+        if checks and self._agent.is_newest(checkpoint):  # any other is of a call that had ended
+            self._check.resume(reader.catalog.witness(self._agent.rank), self._saved.resized)
+            witnessed = reader.facts.saw_inputs
+            for guess in filter(None, (loader.guess() for loader in self._loaders if not witnessed)):
+                not_exact(guess, proven=False)
+
+    def tell_of_settings(self) -> None:
+        """Say which settings differ from the checkpoint's."""
+        if (message := self._settings.message(self.call)) is not None:
+            self._agent.send(message)
+        self._check.note_new_settings(self._settings.alters_run(), self._settings.excuses_inputs())
 
     def reapply(self) -> None:
         """Put the restored small state back, if no update has begun since."""
         if self._saved is not None:
-            self._state.reapply(self._saved)
+            self._observer.reapply(self._saved)
 
-    def restore_again(self, saved: Saved) -> None:
-        """For a framework, whose hooks have run since the restore, and may have changed large state too."""
-        self._saved = None
-        if self._state.changed() is not None:
-            self._state.restore(saved)
-        self._state.reapply(saved)
+    def tell_of_skip(self, text: str) -> None:
+        self._check.note_skip(text)
 
-    def restore_generators(self, saved: Saved) -> None:
-        self._state.restore_generators(saved)
+    def testify(self) -> None:
+        self._check.testify()
 
-    @contextmanager
-    def moving(self, places: Mapping[int, torch.Tensor] | None) -> Iterator[None]:
-        """Around a swap that leaves the committed values of the tensors with these ids in others. None: back home."""
-        self._devices.drain()
-        entered = self._agent.gate.enter()
-        yield
-        self._devices.drain()
-        self._state.large.redirect(places)
-        if entered:
-            self._agent.gate.leave(self._serial)
-            self._agent.update_census()
+    def note_error(self, error: BaseException) -> None:
+        if self._broken_off and any(loader.was_dropped_by(error) for loader in self._loaders):
+            self._broken_off = 0
+            self._check.note_break(0)
+            self._mark(self._serial + self._agent.gate.updating)
+
+    def is_outside_training(self, error: BaseException) -> bool:
+        return not (self._check.has_seen or self._agent.gate.updating) and self._loops.exclude(error)
 
     def _mark(self, began: int) -> None:
         self._agent.journal.mark(self.call, self._serial, self._step, began, self._broken_off)
 
-    def _note_break(self, bit: int) -> None:
-        if not self._agent.gate.updating and self._agent.holder is self:
-            self._broken_off |= bit
+    def note_break(self, bit: int, fetched: bool) -> None:
+        """The script has broken out of its loop over the loader that has this bit."""
+        # If a step had begun since the commit, a resume must do it again, and then leaves the loop by itself.
+        if not self._agent.gate.updating and self._agent.holder is self and not self._check.has_seen:
+            self._broken_off |= bit | (bit << _FETCHED if fetched and bit < 1 << 30 else 0)
+            self._check.note_break(self._broken_off)
             self._mark(self._serial)
 
     def _before_optimizer_step(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Arguments | None:
@@ -178,78 +266,97 @@ class AgentGuard(Guard):
         if self._agent.gate.updating:
             return
         if self._agent.holder is not self:
-            raise RuntimeError("this guard was replaced by a later call of protect(); pass all objects to one call")
+            raise RuntimeError(_REPLACED)
         # Before the gate: a rank whose gradients never arrive must stay clean.
         self._devices.drain()
         if self._saved is not None:
             self._saved = None
-            if (key := self._state.large.changed(values_only=True)) is not None:
+            # A rank that resumes with no inputs left is given the other ranks' weights by DDP's Join.
+            if (key := self._state.large.changed(values_only=True)) is not None and not self._inventories.joins():
                 remark(f"the script changed {key} after protect() had restored it; load other weights before protect()")
+        self._check.before_update()
         self._agent.gate.enter()
         self._mark(self._serial + 1)
 
     def commit(self) -> None:
-        self.commit_as(self._step + 1)
+        self._loops.note_commit(sys._getframe(1))
+        super().commit()
 
-    def commit_as(self, step: int) -> None:
-        """A framework counts its own steps, and may commit one again after work that followed it."""
+    def is_accumulating(self) -> bool:
+        return super().is_accumulating() and not self._agent.gate.updating
+
+    def _commit(self, step: int, goes_on: bool | None) -> None:
+        """`goes_on` says whether the training does. None: only a framework would know."""
         untouched = step == self._step and not self._agent.gate.updating
         self._begin_update()
         self._devices.drain()
         untouched = untouched and self.why_dirty() is None
+        self._observer.before_commit()
         for loader in self._loaders:
             loader.commit()
+        fed = self._feeders.commit()
+        if self._skip is not None and self._skip.commit(fed):
+            self._skip = None
+        notes = {"call": self._about, "goes on": goes_on, "loops": self._loops.spans, **self._observer.notes()}
+        notes[SETTINGS] = self._settings.record
         serial, now = self._serial + 1, time.monotonic()
-        parts = self._state.capture()
-        self._commits += 1
-        if self._state.large is not self._described or self._commits == self._next_digest:
-            untouched = untouched and self._state.large is self._described
-            self._send_inventory(serial)
-        record = Record(self.call, serial, step, self._inventory, now - self._committed_at, *parts).pack()
+        caveats, own, shared, table, buffers, samples = self._state.capture(notes)
+        if step > self._step:
+            copied = self._agent.copier.wanted(self._step, step)
+            self._finite.check(self._state.large, samples, step, copied, self.batches_used)
+        samples += self._inventories.commit(serial)
+        untouched, self._described = untouched and self._state.large is self._described, self._state.large
+        parts = caveats, own, shared, table, buffers, samples
+        record = Record(self.call, serial, step, self._inventories.serial, now - self._committed_at, *parts).pack()
         self._agent.journal.append(record)
         before = self._step
         self._serial, self._step, self._committed_at, self._broken_off = serial, step, now, 0
         self.since = self.since if untouched else serial
+        self._committed.note_commit(serial, step)
         self._mark(serial)
         # Inside the gate, so that a census waits for the copy, which may be the last that this step gets.
-        if step > before and self._agent.copier.wanted(before, step):
-            self._agent.copier.at_commit(self.call, before, step, self._state.large, record)
+        if is_copied := step > before and self._agent.copier.wanted(before, step):
+            is_copied = self._agent.copier.at_commit(self.call, before, step, record)
+        self._observer.committed(serial, step, is_copied)
         self._agent.gate.leave(serial)
         self._agent.update_census()
+        if step > before and self._finite.wants_saved(step):
+            self._save(keep=False)
         if rehearsal.current is not None and step > before:
-            rehearsal.current.committed(self._state.slots, step, by_hand=type(self) is AgentGuard)
+            rehearsal.current.committed(self._state.slots, step, by_hand=self.by_hand)
 
-    def _send_inventory(self, serial: int) -> None:
-        """Full digests are the evidence for replicas. Tensors can start equal and part later, so it is renewed."""
-        large, before = self._state.large, self._described
-        self._described = large
-        if self._commits == self._next_digest:
-            self._next_digest *= 10
-            unknown = list(large.pieces)
+    def _save(self, keep: bool) -> None:
+        if self._agent.holder is not self:
+            raise RuntimeError(_REPLACED)
+        if self._agent.gate.updating:
+            raise RuntimeError(
+                f"save() was called in the middle of an update, which has overwritten the state of step {self._step}; "
+                "call it after commit()"
+            )
+        if self._serial:
+            self._agent.save_calls.ask(self.call, self._step, self._serial, keep)
         else:
-            known = set(before.pieces if before else ())
-            unknown = [piece for piece in large.pieces if piece not in known]
-            large.digests.update(before.digests if before else {})
-            if before is not None and before.pieces == large.pieces:
-                return
-        digests = {piece.key: large.digest(piece.key) for piece in unknown}
-        large.digests.update(digests)
-        self._inventory = serial
-        tie = max((slot.tie() for slot in self._state.slots), default=m.FREE)
-        self._agent.send(m.Inventory(self.call, serial, large.pieces, digests, tie, self._state.own_digests()))
+            remark("save() before the first commit saves nothing, since no step has been finished")
 
     def why_dirty(self) -> str | None:
-        if not self._commits:
+        if self._described is None:
             return "had committed no step"
         try:
-            key = self._state.changed()
+            key = self._state.changed() or self._inventories.changed()
         except RuntimeError as error:
             return f"had a device error ({str(error).splitlines()[0]})"
         return None if key is None else f"had changed {key} since its last commit()"
 
     def write(self, order: m.Write) -> m.Written | m.WriteFailed:
+        def is_clean() -> bool:
+            # The gate stops optimizers, but the main thread runs on and can change weights by other means.
+            return not (self._agent.gate.updating or not self.since <= order.serial <= self._serial or self.why_dirty())
+
         try:
-            written = self._state.large.write(Path(order.directory, order.file), order.keys)
+            if isinstance(order, m.Digest):
+                self._inventories.digest(order.serial, order.keys, is_clean)
+                return m.Written(order.file, 0, "", ())
+            written = self._committed.write(order, self._agent.memory)
         except NotFiniteError as error:
             return m.WriteFailed(order.file, f"{error} is not finite", not_finite=True)
         except ChangedError as error:
@@ -258,10 +365,7 @@ class AgentGuard(Guard):
             return m.WriteFailed(order.file, error.strerror or str(error))
         except Exception as error:
             return m.WriteFailed(order.file, f"{type(error).__name__}: {error}")
-        # The gate stops optimizers, but the main thread runs on and can change weights by other means.
-        if self._agent.gate.updating or not self.since <= order.serial <= self._serial or self.why_dirty():
-            return m.WriteFailed(order.file, "its state changed while it was being written")
-        return written
+        return written if is_clean() else m.WriteFailed(order.file, "its state changed while it was being written")
 
     def farewell(self, checkpoint: Path | None) -> None:
         """The attempt is over, and this worker is about to be killed."""
@@ -269,15 +373,33 @@ class AgentGuard(Guard):
     def detach(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self._observer.close()
+        self._agent.copier.follow(None)
+        if self._skip is not None:
+            self._skip.close()
+        self._finite.close()
+        if not self._serial:
+            lineage.ended_with_no_commit(self._about)
 
 
-def protect(**objects: object) -> Guard:
+class _LoaderEvents:
+    """Passes one loader's events on to the guard that protects it."""
+
+    def __init__(self, guard: AgentGuard, observer: Observer, bit: int) -> None:
+        self.epoch_resumed, self.step_fetches = guard.reapply, observer.note_fetch
+        self.epoch_left = functools.partial(guard.note_break, bit)
+
+
+def protect(name: str | None = None, /, **objects: object) -> Guard:
     """Keep these objects safe from failures, and restore them in place if the run has a checkpoint.
 
     A value is anything with `state_dict` and `load_state_dict`, a plain dict, a `torch.Generator`, a list of these,
     or None. The global generators are included. A second call ends the first one's training, and begins another.
+    `name` says which call this is, in a script that makes several and may skip those that it has finished.
     """
+    lineage.check_name(name, "protect(model=model)")
     slots = make_slots(objects)
     if (agent := capture.attach()) is None:
+        rehearsal.protected_without_agent(slots)
         return Guard(slots)
-    return AgentGuard(slots, agent, agent.next_call(), Devices())
+    return AgentGuard(slots, agent.protection, lineage.begin(agent.protection, name, objects), Devices())

@@ -12,7 +12,7 @@ import torch.distributed as dist
 
 from safelaunch.text import name_ranks
 
-from . import capture
+from .failure import capture
 from .torch_adapter import default_store
 
 _rounds: Iterator[int] = itertools.count()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import copy
 import functools
 import inspect
 import operator
@@ -17,14 +16,15 @@ from typing import TYPE_CHECKING, Any
 from safelaunch.checkpoint import plain_key
 from safelaunch.messages import Collective
 
-from .importhooks import when_imported
+from .startup.importhooks import when_imported
 
 if TYPE_CHECKING:
     import torch
-    from torch.utils.data import DataLoader
 
 _C10D = "torch.distributed.distributed_c10d"
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "recv", "reduce", "scatter", "send")
+_BLOCKING = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch.futures", "torch._ops")
+_WRITING = "torch.distributed.checkpoint"
 
 # The first optimizer imports `torch._dynamo`, which takes as long as torch. The others are imported in a first step.
 LAZY_IMPORTS = ("torch._dynamo", "torch.distributed.tensor", "torch.profiler._cupti_monitor")
@@ -160,11 +160,49 @@ def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:
     )
 
 
-def loader_with(loader: DataLoader[Any], **attributes: Any) -> DataLoader[Any]:
-    """A copy of `loader`, with no workers yet, and with attributes that `DataLoader` does not let us set."""
-    twin = copy.copy(loader)
-    vars(twin).update(attributes, _iterator=None)
-    return twin
+_MODULE_HOOK = -1  # torch numbers its own from 0
+_before_module: list[Callable[[Any, Any, Any], None]] = []
+
+
+def before_any_module(callback: Callable[[Any, Any, Any], None] | None) -> None:
+    """Call `callback(module, args, kwargs)` before each eager call of a module with gradients on. None ends that.
+
+    A hook on the module itself would be copied, pickled and compiled with it, and would turn its fast paths off.
+    """
+    modules: Any = sys.modules["torch.nn.modules.module"]
+    if callback is None:
+        modules._global_forward_pre_hooks.pop(_MODULE_HOOK, None)
+        return
+    if not _before_module:
+        _hide_module_hook(modules)
+    _before_module[:] = [callback]
+    modules._global_forward_pre_hooks[_MODULE_HOOK] = _module_hook
+
+
+def _hide_module_hook(modules: Any) -> None:
+    """A compiled module warns of any global hook, which ours gives no cause for."""
+    hide_from_compiler(_module_hook)
+    _torch.append(sys.modules["torch"])
+    has_any = getattr(modules, "_has_any_global_hook", bool)
+
+    def has_others() -> Any:
+        ours = modules._global_forward_pre_hooks.pop(_MODULE_HOOK, None)
+        try:
+            return has_any()
+        finally:
+            modules._global_forward_pre_hooks.update({_MODULE_HOOK: ours} if ours else {})
+
+    hide_from_compiler(has_others)
+    modules._has_any_global_hook = has_others
+
+
+_torch: list[Any] = []
+
+
+def _module_hook(module: Any, args: Any) -> None:
+    if not _torch[0].compiler.is_compiling() and _torch[0].is_grad_enabled():
+        # torch gives a global hook no keyword arguments, and most of Hugging Face's models get nothing else.
+        _before_module[0](module, args, sys._getframe(1).f_locals.get("kwargs"))
 
 
 def failed_group() -> str | None:
@@ -179,9 +217,12 @@ def failed_group() -> str | None:
 
 
 def waiting_in(frames: Iterable[FrameType]) -> str | None:
-    """The collective in a stack, innermost frame first, or the call that holds DDP's."""
+    """The collective in a stack, innermost frame first, or the call that holds DDP's, or else a wait for one."""
+    wait = None
     for frame in frames:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
+        if (module, function) == (__name__, "wait"):
+            wait = frame.f_locals["place"]
         if module == _C10D and (function.startswith(_COLLECTIVES) or function == "init_process_group"):
             return function
         if (module, function) == ("safelaunch.handlers.store_barrier", "barrier"):
@@ -190,7 +231,13 @@ def waiting_in(frames: Iterable[FrameType]) -> str | None:
             return "backward"
         if module == "torch.nn.parallel.distributed" and function in ("_pre_forward", "__init__"):
             return "DistributedDataParallel"
-    return None
+    return wait
+
+
+def may_block_on_peers(innermost: FrameType) -> bool:
+    """Whether the native code that this frame has called is of a kind that waits for collectives."""
+    module = str(innermost.f_globals.get("__name__"))
+    return module == __name__ or (module.startswith(_BLOCKING) and not module.startswith(_WRITING))
 
 
 def awaited_batch(frames: Iterable[FrameType]) -> tuple[int, int] | None:
@@ -234,7 +281,7 @@ def collective_counts() -> tuple[int, bool]:
     ]
     counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
     pending = any(begun > max(ended, 0) for begun, ended in counts)
-    return sum(max(0, begun) + max(0, ended) for begun, ended in counts) + _collectives, pending
+    return sum(max(0, begun) + max(0, ended) for begun, ended in counts) + _collectives + _waits, pending
 
 
 def uses_gpu() -> bool:
@@ -252,7 +299,42 @@ def oldest_pending_collective() -> Collective | None:
     return Collective(name, entry["process_group"][0], number, sizes, entry["timeout_ms"] / 1000)
 
 
-_collectives = 0
+_collectives = _waits = 0
+_unawaited = False  # the last collective was asynchronous, and nothing has waited since
+
+
+def has_unawaited_collective() -> bool:
+    return _unawaited
+
+
+def show_waits() -> None:
+    """Give `Work.wait` and `Future.wait` a Python frame. Without one, a stack cannot tell them from any other call."""
+
+    def patch(kind: Any, place: str, is_compiling: Callable[[], bool]) -> None:
+        original = kind.wait
+
+        # pybind11 knows by this name and first argument that the call is not a subclass's override.
+        def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
+            global _waits, _unawaited
+            if place and not is_compiling():  # naming `place` here lets `waiting_in` read it from the frame
+                _waits, _unawaited = _waits + 1, False
+            return original(self, *args, **kwargs)
+
+        hide_from_compiler(wait)
+        kind.wait = wait
+
+    def patch_both(torch: Any) -> None:
+        if (c10d := getattr(torch._C, "_distributed_c10d", None)) is not None:
+            patch(c10d.Work, "Work.wait", torch.compiler.is_compiling)
+            patch(torch._C.Future, "Future.wait", torch.compiler.is_compiling)
+
+    when_imported("torch", patch_both)
+
+
+def hide_from_compiler(*functions: Any) -> None:
+    """Keep `torch.compile` from compiling these when they are called between two of its graphs."""
+    for function in functions:
+        when_imported("torch._dynamo", lambda dynamo, code=function.__code__: dynamo.eval_frame.skip_code(code))  # type: ignore[misc]
 
 
 def collectives_entered() -> int:
@@ -274,10 +356,14 @@ def on_collective_entry(callback: Callable[[], None]) -> None:
 
         @functools.wraps(original)
         def rank_not_in_group(group: object) -> Any:
-            global _collectives
-            if not is_compiling() and sys._getframe(1).f_code.co_name.startswith(_COLLECTIVES):
-                _collectives += 1
-                callback()
+            global _collectives, _unawaited
+            if not is_compiling():
+                caller = sys._getframe(1)
+                if caller.f_code.co_name in ("isend", "irecv"):
+                    _unawaited = True
+                elif caller.f_code.co_name.startswith(_COLLECTIVES):
+                    _collectives, _unawaited = _collectives + 1, uses_gpu() and bool(caller.f_locals.get("async_op"))
+                    callback()
             return original(group)
 
         c10d._rank_not_in_group = rank_not_in_group
@@ -303,6 +389,10 @@ def skip_library_teardown() -> None:
     for finalizer, info in list(weakref.finalize._registry.items()):  # type: ignore[attr-defined]
         if getattr(info.func, "__module__", None) == "torch.library":
             finalizer.atexit = False
+
+
+def has_process_group() -> bool:
+    return _C10D in sys.modules and bool(sys.modules[_C10D].is_initialized())
 
 
 def default_store() -> Any:

@@ -1,1 +1,3 @@
 """The agent's side: the command line, the elastic agent, recovery and reports."""
+
+SUBCOMMANDS = ("checkpoints", "export", "report", "drill", "save", "exec")

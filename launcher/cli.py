@@ -8,24 +8,27 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 from safelaunch import errors, versions
 from safelaunch.text import say
 
-from . import termination
+from . import SUBCOMMANDS
+from .node import termination
 
-SUBCOMMANDS = ("checkpoints", "export", "report", "drill")
-_RECORDS_SECONDS = 5.0
+GC_THRESHOLD = 100_000  # collections would take a fifth of the time of importing torch
 
 
 def main() -> NoReturn:
     if os.getpid() == 1:  # the kernel drops its signals unless it has a handler, and the imports take seconds
         for number in (signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
             signal.signal(number, lambda number, _: os._exit(errors.SIGNAL_BASE + number))
-    gc.set_threshold(100_000)  # collections would take a fifth of the time of importing torch
-    status = run(sys.argv[1:])
+    gc.set_threshold(GC_THRESHOLD)
+    leave(run(sys.argv[1:]))
+
+
+def leave(status: int) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError):
             stream.flush()
@@ -33,9 +36,9 @@ def main() -> NoReturn:
     os._exit(status)
 
 
-def run(argv: Sequence[str]) -> int:
+def run(argv: Sequence[str], launch: Callable[[Sequence[str]], int] | None = None) -> int:
     try:
-        return _launch(argv)
+        return (launch or _launch)(argv)
     except errors.FatalError as error:
         return _fail(f"error: {error}", error.status)
     except BrokenPipeError:  # a subcommand's output went to `head`
@@ -61,22 +64,23 @@ def _launch(argv: Sequence[str]) -> int:
             from .tools import drill
 
             return drill.run(argv[1:])
+        if argv[0] == "exec":
+            from .wrapping import command
+
+            return command.run(argv[1:])
         from . import subcommands
 
         return subcommands.run(argv)
+    return train(argv)
 
+
+def train(argv: Sequence[str], once_handling_signals: Callable[[], None] = lambda: None) -> int:
     from .agent import Agent
-    from .job import Job
     from .options import parse
 
-    job = Job(parse(argv))
-    try:
-        agent = Agent(job)
+    with contextlib.closing(Agent(parse(argv))) as agent:
+        once_handling_signals()
         gc.freeze()  # so that a collection looks only at what the attempts leave behind
         agent.run()
         agent.record_end(agent.status == errors.FINISHED)
         return agent.status
-    finally:
-        job.spawner.close()
-        if job.has_run:
-            job.run.flush(0 if job.loop.hurried else _RECORDS_SECONDS)

@@ -16,6 +16,9 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from typing import TypeVar
 
+from .clock import Clock
+from .topic import Topic
+
 T = TypeVar("T")
 
 UNHEALTHY_SECONDS = 120.0  # since the loop last turned
@@ -23,7 +26,7 @@ _LONGEST_SELECT = 30.0  # so that the health probe sees the loop turn
 
 
 def in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
-    """A pool's threads would be joined at exit, and one of these may be stuck for good."""
+    """Run `work` on a daemon thread. A pool's threads would be joined at exit, and this one may be stuck for good."""
     future: Future[T] = Future()
 
     def perform() -> None:
@@ -36,20 +39,20 @@ def in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
     return future
 
 
-class Loop:
+class Loop(Clock):
     def __init__(self, stop_signals: Iterable[signal.Signals] | None) -> None:
         """With None it leaves the process's signals alone, and can run on any thread."""
-        self.signals: list[signal.Signals] = []  # the requests to stop, in order
-        self.stop_seconds = math.inf  # how long after the first of them all saving must be over
+        self.stop_requested: Topic[[]] = Topic()
+        self.child_ended: Topic[[]] = Topic()
         self.turned_at = time.monotonic()
-        self._signalled_at = math.inf
-        self.on_stop: Callable[[], None] = lambda: None
-        self.on_child: Callable[[], None] = lambda: None
+        self._signals: list[signal.Signals] = []
+        self._signalled_at = self._stop_seconds = math.inf
         self._selector = selectors.DefaultSelector()
         self._wakeup, self._waker = socket.socketpair()
         self._waker.setblocking(False)
         self._wakeup.setblocking(False)
         self._posted: deque[Callable[[], object]] = deque()
+        self._awake = False  # whether the loop has been woken for what is posted
         self._timers: list[tuple[float, int, Callable[[], object]]] = []
         self._order = itertools.count()
         self.watch(self._wakeup, self._woken)
@@ -61,10 +64,18 @@ class Loop:
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in stop_signals:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                signal.signal(number, self._on_signal)
+                signal.signal(number, lambda number, _: self.request_stop(number))
 
-    def _on_signal(self, number: int, _: object) -> None:
-        self.signals.append(signal.Signals(number))
+    @property
+    def signals(self) -> list[signal.Signals]:
+        return self._signals
+
+    def limit_stop(self, seconds: float) -> None:
+        """All saving must be over this long after the first request to stop."""
+        self._stop_seconds = seconds
+
+    def request_stop(self, number: int) -> None:
+        self._signals.append(signal.Signals(number))
         self._signalled_at = min(self._signalled_at, time.monotonic())
 
     def watch(self, source: socket.socket, callback: Callable[[], None]) -> None:
@@ -78,20 +89,20 @@ class Loop:
         return time.monotonic()
 
     def post(self, callback: Callable[[], object]) -> None:
-        """From any thread: have the loop call it. It must not wait."""
         self._posted.append(callback)
-        self._wake(None)
+        if not self._awake:
+            self._awake = True
+            self._wake(None)
 
     def later(self, seconds: float, callback: Callable[[], object]) -> None:
         heapq.heappush(self._timers, (time.monotonic() + seconds, next(self._order), callback))
 
     def until(self, done: Callable[[], object], seconds: float = math.inf) -> bool:
-        """Handle events until `done()` holds. False if the time ran out first."""
         deadline = time.monotonic() + seconds
         while not done():
             if (left := deadline - time.monotonic()) <= 0:
                 return False
-            to_stop = self._signalled_at + self.stop_seconds - time.monotonic()
+            to_stop = self._signalled_at + self._stop_seconds - time.monotonic()
             self.poll(min(left, _LONGEST_SELECT, to_stop if to_stop > 0 else left))
         return True
 
@@ -106,7 +117,6 @@ class Loop:
             heapq.heappop(self._timers)[2]()
 
     def start(self, work: Callable[[], T]) -> Future[T]:
-        """Do file work on a thread of its own, since a stalled disk cannot be interrupted."""
         future = in_thread(work)
         future.add_done_callback(self._wake)
         return future
@@ -115,29 +125,19 @@ class Loop:
         with contextlib.suppress(OSError):
             self._waker.send(b"\0")
 
-    def result(self, future: Future[T], seconds: float) -> T:
-        """Raises TimeoutError, which is an OSError like the other faults of a disk."""
-        self.until(lambda: future.done() or self.hurried, seconds)
-        if not future.done():
-            raise TimeoutError("the storage did not answer in time")
-        return future.result()
-
-    def call(self, work: Callable[[], T], seconds: float) -> T:
-        return self.result(self.start(work), seconds)
-
     @property
     def hurried(self) -> bool:
-        """Nothing more is to be saved: the user has pressed Ctrl-C again, or the time to stop in is up."""
-        return signal.SIGINT in self.signals[1:] or time.monotonic() >= self._signalled_at + self.stop_seconds
+        return signal.SIGINT in self.signals[1:] or time.monotonic() >= self._signalled_at + self._stop_seconds
 
     def _woken(self) -> None:
         try:
             numbers = set(self._wakeup.recv(1 << 16))
         except BlockingIOError:
             numbers = set()
+        self._awake = False
         for _ in range(len(self._posted)):
             self._posted.popleft()()
         if signal.SIGCHLD in numbers:
-            self.on_child()
+            self.child_ended.emit()
         if numbers - {0, signal.SIGCHLD}:
-            self.on_stop()
+            self.stop_requested.emit()

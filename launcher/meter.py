@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
-from pathlib import Path
 
 from safelaunch.text import show_status, size
 
@@ -47,10 +45,3 @@ def metered(doing: str, total: int | None, done: Callable[[], int]) -> Iterator[
         yield
     finally:
         meter.close()
-
-
-def bytes_in(folder: Path) -> int:
-    try:
-        return sum(entry.stat().st_size for entry in os.scandir(folder))
-    except OSError:
-        return 0

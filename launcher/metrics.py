@@ -35,10 +35,10 @@ class Gauges(Message):
 
 
 class Metrics:
-    """The agent's thread writes, and the server's threads read."""
+    """The job's figures. The agent's thread writes them, and the server's threads read them."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self.step: Callable[[], int] = lambda: 0
+        self.step = 0
         self.restarts: Counter[str] = Counter(dict.fromkeys(CAUSES, 0))
         self.steps_lost = 0
         self.recoveries: list[float] = [0, 0.0]  # their count, and their sum in seconds
@@ -64,9 +64,17 @@ class Metrics:
         self.steps_lost += steps
         self._useful = max(0.0, self._useful - seconds)
 
-    @staticmethod
-    def observe(summary: list[float], seconds: float) -> None:
-        summary[:] = summary[0] + 1, summary[1] + seconds
+    def note_step(self, step: int) -> None:
+        self.step = step
+
+    def note_restart(self, cause: str) -> None:
+        self.restarts[cause] += 1
+
+    def note_recovery(self, seconds: float) -> None:
+        self.recoveries = [self.recoveries[0] + 1, self.recoveries[1] + seconds]
+
+    def note_checkpoint(self, seconds: float) -> None:
+        self.checkpoints = [self.checkpoints[0] + 1, self.checkpoints[1] + seconds]
 
     def gauges(self) -> Gauges:
         now, since = self._clock(), self._training_since
@@ -91,7 +99,7 @@ class Metrics:
 
         by_cause = {f'{{cause="{cause}"}}': float(count) for cause, count in dict(self.restarts).items()}
         families: list[tuple[str, str, str, dict[str, float]]] = [
-            ("step", "gauge", "Finished steps.", {"": self.step()}),
+            ("step", "gauge", "Finished steps.", {"": self.step}),
             ("restarts_total", "counter", "Restarts, by the kind of root cause.", by_cause),
             ("steps_lost_total", "counter", "Finished steps that had to be done again.", {"": self.steps_lost}),
             ("recovery_seconds", "summary", "From a failure until all ranks have resumed.", summary(self.recoveries)),
@@ -106,7 +114,7 @@ class Metrics:
 
 
 def serve(metrics: Metrics, address: str | None, port: int, loop_turned_at: Callable[[], float]) -> None:
-    """On `address`, or else on every interface, since probes and scrapers come from other hosts."""
+    """Serve HTTP on `address`, or else on every interface, since probes and scrapers come from other hosts."""
 
     class Handler(BaseHTTPRequestHandler):
         timeout = 10
@@ -124,14 +132,14 @@ def serve(metrics: Metrics, address: str | None, port: int, loop_turned_at: Call
             self.wfile.write(body)
 
         def log_message(self, format: str, *args: Any) -> None:
-            """The console is the training's."""
+            """Log nothing: the console is the training's."""
 
     class Server(socketserver.ThreadingTCPServer):
         daemon_threads = allow_reuse_address = True
         address_family = socket.AF_INET6 if ":" in (address or ":") and socket.has_dualstack_ipv6() else socket.AF_INET
 
         def handle_error(self, request: Any, client_address: Any) -> None:
-            """A scraper that hangs up is no news."""
+            """Ignore a scraper that hangs up."""
 
     try:
         server = Server((address or "", port), Handler)

@@ -11,7 +11,7 @@ import signal
 import sys
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from typing import Any, NoReturn
@@ -20,18 +20,22 @@ from torch.distributed import run
 from torch.distributed.argparse_util import check_env, env
 from torch.distributed.launcher.api import LaunchConfig
 
-from safelaunch import __version__
+from safelaunch import __version__, command_line
 from safelaunch.errors import UsageError
+from safelaunch.frameworks import frameworks
 from safelaunch.messages import Program
+from safelaunch.text import shorten
 
-from . import torch_adapter
-from .cli import SUBCOMMANDS
+from . import SUBCOMMANDS, torch_adapter
 from .cluster.settings import NODE_SECONDS
-from .hangs import Timeout
-from .schedule import Interval
+from .diagnosis.hangs import Timeout
+from .saving.schedule import Interval
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
+_MOST_SECONDS = 10**9  # 31 years. Much more overflows the clocks of locks and sockets
+_MOST_STEPS = 10**12
 _BACKENDS = ("static", "c10d", "etcd3")  # for several nodes
+_ON_NONFINITE = ("warn", "rewind", "stop")
 _STOP_SIGNALS = "SIGTERM,SIGINT,SIGHUP,SIGQUIT"
 
 
@@ -48,19 +52,43 @@ class Options:
     metrics_port: int | None
     preload: tuple[str, ...]
     warm_start: bool
-    lightning: bool
+    frameworks_off: tuple[str, ...]
     signals: tuple[signal.Signals, ...]
     torchrun: argparse.Namespace
     node_timeout: float = NODE_SECONDS
     agent_port: int | None = None
+    data_port: int | None = None
     replace_on_oom: bool = False
+    strict_resume: bool = False
+    keep_every: Interval = field(default_factory=Interval)
+    resume_from: int | str | None = None  # a step, or an absolute path
+    skip_batches: int = 0
+    take_new_settings: bool = False
+    on_nonfinite: str = "warn"
+    peer_copies: int = 1
+
+    @property
+    def command(self) -> tuple[str, ...]:
+        """The part of the command line that bears on results, with its secrets hidden."""
+        program, given = self.program, self.torchrun
+        flags = ("nnodes", given.nnodes, "1:1"), ("nproc-per-node", given.nproc_per_node, "1")
+        chosen = (*flags, ("on-nonfinite", self.on_nonfinite, "warn"))
+        words = [f"--{name}={value}" for name, value, default in chosen if str(value) not in (default, "1")]
+        target = ["-m", program.target] if program.mode == "module" else [os.path.normpath(program.target)]
+        return command_line.recorded([*words, *target, *program.arguments])
 
 
 def duration(text: str) -> float:
     match = re.fullmatch(r"(\d+\.?\d*|\.\d+)([smh]?)", text.strip())
     if match is None or float(match[1]) <= 0:
         raise argparse.ArgumentTypeError(f"{text!r} is not a duration; write 90, 90s, 10m or 2h")
-    return float(match[1]) * _SECONDS[match[2]]
+    if (seconds := float(match[1]) * _SECONDS[match[2]]) > _MOST_SECONDS:
+        raise argparse.ArgumentTypeError(_too_long(text))
+    return seconds
+
+
+def _too_long(text: str) -> str:
+    return f"{shorten(text, 40)!r} is not a duration of at most {_MOST_SECONDS:,} seconds"
 
 
 def interval(text: str) -> Interval:
@@ -68,10 +96,11 @@ def interval(text: str) -> Interval:
     if text == "off":
         return Interval()
     if match := re.fullmatch(r"0*([1-9]\d*) ?steps?", text):
+        if float(match[1]) > _MOST_STEPS:
+            raise argparse.ArgumentTypeError(f"{shorten(text, 40)!r} is more than {_MOST_STEPS:,} steps")
         return Interval(steps=int(match[1]))
-    if text.endswith(("s", "m", "h")):
-        with contextlib.suppress(argparse.ArgumentTypeError):
-            return Interval(seconds=duration(text))
+    if re.fullmatch(r"[\d.]+[smh]", text):
+        return Interval(seconds=duration(text))
     raise argparse.ArgumentTypeError(f"{text!r} is not an interval; write it with its unit, as 10m or 500steps, or off")
 
 
@@ -108,6 +137,24 @@ def _folder(text: str) -> str:
     return os.path.expanduser(text)
 
 
+def _count(text: str) -> int:
+    if not re.fullmatch(r"[0-9]{1,12}", text.strip()):
+        raise argparse.ArgumentTypeError(f"{shorten(text, 40)!r} is not a whole number of at most 12 digits")
+    return int(text)
+
+
+def _step_or_folder(text: str) -> int | str:
+    if re.fullmatch(r"[-+]?[0-9]+", text.strip()):
+        return _count(text)
+    return os.path.abspath(_folder(text))
+
+
+def _on_nonfinite(text: str) -> str:
+    if (word := text.strip().lower()) not in _ON_NONFINITE:
+        raise argparse.ArgumentTypeError(f"{text!r} is not one of {', '.join(_ON_NONFINITE)}")
+    return word
+
+
 def _modules(text: str) -> tuple[str, ...]:
     names = tuple(name.strip() for name in text.split(",") if name.strip())
     for name in names:
@@ -124,7 +171,9 @@ def make_parser() -> argparse.ArgumentParser:
         raise UsageError(f"a PET_* variable for an on/off flag must be 0 or 1: {error}") from error
     parser.prog = "safelaunch"
     parser.usage = (
-        "safelaunch [flags] script [the script's arguments]\n       safelaunch {report,checkpoints,export,drill} ..."
+        "safelaunch [flags] script [the script's arguments]\n"
+        "       safelaunch exec [flags] -- COMMAND\n"
+        "       safelaunch {report,checkpoints,export,save,drill} ..."
     )
     parser.description = "A drop-in torchrun that shows the real error, rescues the training state and restarts warm."
     parser.set_defaults(max_restarts=os.environ.get("PET_MAX_RESTARTS"))
@@ -163,10 +212,39 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         default="auto",
         metavar="INTERVAL",
     )
-    add("keep-checkpoints", "How many checkpoints to keep. Default: 3.", type=positive, default=3, metavar="N")
+    add(
+        "peer-copies",
+        "How many other nodes keep a copy of the state in a node's memory, if there is room. 0 for none. Default: 1.",
+        type=_count,
+        default="1",
+        metavar="N",
+    )
+    add("keep-checkpoints", "How many periodic checkpoints to keep. Default: 3.", type=positive, default=3, metavar="N")
+    add(
+        "keep-every",
+        "Write a milestone, which is never pruned: 2h, 10000steps or off. Default: off.",
+        type=interval,
+        default="off",
+        metavar="INTERVAL",
+    )
+    add(
+        "resume-from",
+        "Go back to this step, or begin from a checkpoint's folder, which may be another run's. It applies once.",
+        type=_step_or_folder,
+        metavar="STEP|CHECKPOINT",
+    )
+    add("skip-batches", "With --resume-from, pass over this many batches.", type=_count, default="0", metavar="N")
+    add("take-new-settings", "The script's changed hyperparameters win over the checkpoint's.", action=check_env)
+    add(
+        "on-nonfinite",
+        "What to do when weights are no longer finite: warn, rewind or stop. Default: warn.",
+        type=_on_nonfinite,
+        default="warn",
+        metavar="ACTION",
+    )
     add(
         "rescue-timeout",
-        "The longest wait for ranks to write their state. Default: 5m.",
+        "Give up a save that has not moved for this long; also the limit of a save on a signal. Default: 5m.",
         type=duration,
         default="5m",
         metavar="DURATION",
@@ -194,15 +272,27 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DURATION",
     )
     add("agent-port", "Where this node's agent listens for the others. Default: a free port.", type=_port, metavar="N")
+    add(
+        "data-port",
+        "Where other nodes read the state in this node's memory. Default: a free port.",
+        type=_port,
+        metavar="N",
+    )
     add("replace-on-oom", "After the rescue, a node that ran out of memory exits with 75.", action=check_env)
+    add("strict-resume", "A resume that fails its own check ends the job with status 2.", action=check_env)
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
-    add("no-lightning", "Do not protect a Lightning Trainer unless the script adds our callback.", action=check_env)
-    # Newer versions of torchrun have these two themselves.
+    for framework in frameworks():
+        add(f"no-{framework.name}", framework.when_off or f"Leave {framework.name} as it is.", action=check_env)
+    # Newer versions of torchrun have these themselves.
     theirs = torch_adapter.destinations(parser)
     if "signals_to_handle" not in theirs:
         add("signals-to-handle", "The signals that stop the job.", default=_STOP_SIGNALS, metavar="NAMES")
     if "shutdown_timeout" not in theirs:
         add("shutdown-timeout", "How long a stop may take.", type=duration, metavar="SECONDS")
+    if "log_line_prefix_template" not in theirs:
+        add(
+            "log-line-prefix-template", "What --tee puts before each line, such as ${hostname}:${rank}.", metavar="TEXT"
+        )
     group.add_argument("--version", action="version", version=f"safelaunch {__version__}")
 
 
@@ -210,6 +300,10 @@ def parse(argv: Sequence[str]) -> Options:
     arguments, rest = split(make_parser(), argv)
     if arguments.max_restarts is not None and arguments.max_restarts < 0:
         raise UsageError("--max-restarts cannot be negative")
+    if arguments.skip_batches and arguments.resume_from is None:
+        raise UsageError("--skip-batches needs --resume-from, with the step after which the batches are passed over")
+    if isinstance(arguments.resume_from, int) and arguments.run_dir is None:
+        raise UsageError("--resume-from with a step needs --run-dir, with the run that has that step")
     return Options(
         program=_program(arguments, tuple(rest)),
         run_dir=arguments.run_dir,
@@ -222,12 +316,20 @@ def parse(argv: Sequence[str]) -> Options:
         metrics_port=arguments.metrics_port,
         preload=arguments.preload,
         warm_start=not arguments.no_warm_start,
-        lightning=not arguments.no_lightning,
+        frameworks_off=tuple(each.name for each in frameworks() if getattr(arguments, f"no_{each.name}")),
         signals=_signals(arguments.signals_to_handle),
         torchrun=arguments,
         node_timeout=arguments.node_timeout,
         agent_port=arguments.agent_port,
+        data_port=arguments.data_port,
         replace_on_oom=arguments.replace_on_oom,
+        strict_resume=arguments.strict_resume,
+        keep_every=arguments.keep_every,
+        resume_from=arguments.resume_from,
+        skip_batches=arguments.skip_batches,
+        take_new_settings=arguments.take_new_settings,
+        on_nonfinite=arguments.on_nonfinite,
+        peer_copies=arguments.peer_copies,
     )
 
 
@@ -300,6 +402,8 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
         config = torch_adapter.launch_config(arguments)
     except (ValueError, RuntimeError, AssertionError, OSError) as error:
         raise UsageError(f"bad flag: {error}") from error
+    config.log_line_prefix_template = arguments.log_line_prefix_template or config.log_line_prefix_template
+    _check_durations(config, arguments)
     if config.nproc_per_node < 1 or config.monitor_interval <= 0:
         raise UsageError("--nproc-per-node and --monitor-interval must be above 0")
     if config.rdzv_backend == "static" and config.max_nodes == 1 and arguments.node_rank != 0:
@@ -308,6 +412,19 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
         advice = ", and etcd3 is the one for etcd" if config.rdzv_backend.startswith("etcd") else ""
         raise UsageError(f"on several nodes, --rdzv-backend must be one of {', '.join(_BACKENDS)}{advice}")
     return config
+
+
+def _check_durations(config: LaunchConfig, arguments: argparse.Namespace) -> None:
+    """torchrun takes any number for its own."""
+    given = {
+        "--monitor-interval": config.monitor_interval,
+        "--shutdown-timeout": getattr(config, "shutdown_timeout", arguments.shutdown_timeout),
+        **{f"--rdzv-conf {k}": v for k, v in config.rdzv_configs.items() if k.endswith(("timeout", "interval"))},
+    }
+    for flag, value in given.items():
+        with contextlib.suppress(ValueError):  # what is no number at all is for the setting's reader to refuse
+            if not abs(float(str(value))) <= _MOST_SECONDS:
+                raise UsageError(f"{flag}: {_too_long(str(value))}")
 
 
 def is_alone(config: LaunchConfig) -> bool:

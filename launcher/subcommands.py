@@ -1,23 +1,20 @@
-"""`safelaunch checkpoints`, `export` and `report`. All work on a live run too."""
+"""`safelaunch checkpoints`, `export`, `report` and `save`. All work on a live run too."""
 
 from __future__ import annotations
 
 import argparse
 import json
 import os
-import pickle
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from safelaunch import checkpoint as ckpt
 from safelaunch import codec, errors
-from safelaunch.errors import FatalError, UsageError
+from safelaunch.errors import StorageError, UsageError
 from safelaunch.files import replace_text
-from safelaunch.text import say, size, some, table
+from safelaunch.storage import FILE_SYSTEM, names_in
+from safelaunch.text import say, table
 
-from .store import Store
-from .tools import html_report, listing, run_report
+from .tools import export, html_report, listing, pinning, run_report, save
 
 LISTING_VERSION = 1
 
@@ -29,23 +26,36 @@ def run(argv: Sequence[str]) -> int:
     checkpoints.add_argument("run_dir", metavar="RUN_DIR")
     checkpoints.add_argument("--verify", action="store_true", help="read every byte; exit with 1 if any is damaged")
     checkpoints.add_argument("--json", action="store_true")
-    export = commands.add_parser("export", description="Write the newest usable checkpoint as one ordinary file.")
-    export.add_argument("run_dir", metavar="RUN_DIR")
-    export.add_argument("out", metavar="OUT", help="a file that does not exist yet")
+    pins = checkpoints.add_mutually_exclusive_group()
+    pins.add_argument("--pin", metavar="STEP|NAME", help="keep this checkpoint for good")
+    pins.add_argument("--unpin", metavar="STEP|NAME", help="let it be pruned again, also if it is a milestone")
+    export.add_arguments(commands.add_parser("export", description="Write a checkpoint as one ordinary file."))
     report = commands.add_parser("report", description="Show a run's attempts and failures, and where its time went.")
     report.add_argument("run_dir", metavar="RUN_DIR")
     report.add_argument("--json", action="store_true")
     report.add_argument("--html", metavar="FILE", type=Path, help="write it as one page too")
+    save.add_arguments(commands.add_parser("save", description="Make a live job checkpoint now, and wait for it."))
     arguments = parser.parse_args(argv)
     directory = Path(arguments.run_dir)
-    if not any((directory / name).is_dir() for name in ("checkpoints", "events")):
-        inner = sorted(path.parent for path in directory.glob("*/events"))
-        raise UsageError(f"{directory} is not a run directory" + (f", but {inner[-1]} is" if inner else ""))
+    if arguments.command != "export" or not export.is_checkpoint(directory):
+        _check_run_dir(directory)
+    if arguments.command == "export":
+        return export.run(directory, Path(arguments.out), arguments.step, arguments.model_only, arguments.model)
+    if arguments.command == "save":
+        return save.run(directory, arguments.keep, arguments.timeout)
     if arguments.command == "report":
         return _report(directory, arguments.json, arguments.html)
-    if arguments.command == "export":
-        return _export(directory / "checkpoints", Path(arguments.out))
+    if (which := arguments.unpin if arguments.pin is None else arguments.pin) is not None:
+        pinning.change(directory, which, pin=arguments.pin is not None)
+        if not arguments.verify and not arguments.json:
+            return errors.FINISHED
     return _list(directory / "checkpoints", arguments.verify, arguments.json)
+
+
+def _check_run_dir(directory: Path) -> None:
+    if {"checkpoints/", "events/"}.isdisjoint(names_in(FILE_SYSTEM, directory)):
+        inner = sorted(path.parent for path in directory.glob("*/events"))
+        raise UsageError(f"{directory} is not a run directory" + (f", but {inner[-1]} is" if inner else ""))
 
 
 def _list(directory: Path, verify: bool, as_json: bool) -> int:
@@ -62,6 +72,8 @@ def _list(directory: Path, verify: bool, as_json: bool) -> int:
 def _report(directory: Path, as_json: bool, page: Path | None) -> int:
     try:
         found = run_report.gather(directory)
+    except StorageError:
+        raise
     except OSError as error:
         raise UsageError(f"{error.filename or directory} cannot be read: {error.strerror}") from error
     if page is not None:
@@ -82,29 +94,3 @@ def _is_our_page(path: Path) -> bool:
         return False
     with open(path, errors="replace") as file:
         return file.read(len(html_report.HEAD)) == html_report.HEAD
-
-
-def _export(directory: Path, out: Path) -> int:
-    from safelaunch.export import assemble, save_file
-
-    if os.path.lexists(out):
-        raise UsageError(f"{out} exists, and safelaunch does not overwrite it")
-    sys.path.append(os.getcwd())  # pickled state may name the user's classes
-    with Store(directory, lambda text: say(f"warning: {text}")).newest_held() as newest:
-        if newest is None:
-            raise FatalError(f"{directory.parent} has no checkpoint")
-        own = sorted({key.partition("/")[2] for key in ckpt.read_index(newest.path).tensors if ckpt.is_rank_key(key)})
-        if any(".flat." in key for key in own):
-            say("warning: under FullyShardedDataParallel the file gets the weights, but not the optimizer's state")
-        elif own:
-            say(f"warning: {some(own)} differ by rank in a way that safelaunch cannot merge; the file gets rank 0's")
-        try:
-            state = assemble(newest.path)
-        except (ImportError, AttributeError, pickle.UnpicklingError) as error:
-            raise UsageError(f"the state holds an object whose class cannot be imported from here: {error}") from error
-    try:
-        save_file(state, out)
-    except OSError as error:
-        raise UsageError(f"{out} cannot be written: {error.strerror}") from error
-    say(f"wrote step {newest.manifest.step} to {out} ({size(out.stat().st_size)})")
-    return errors.FINISHED

@@ -3,34 +3,42 @@
 from __future__ import annotations
 
 import json
+import operator
 import re
 import secrets
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import xxhash
 
 from . import codec
 from .errors import DamagedError, UsageError
-from .tensorfile import file_checksum
+from .messages import Sight
+from .reading import ABSENT
+from .storage import FILE_SYSTEM, MANIFEST_NAME, PARTIAL, Storage, names_in
 
 FORMAT_VERSION = 1
-MANIFEST = "manifest.json"
-# Made first and renamed last. Its presence tells a save that never ended from a checkpoint that lost its manifest.
-UNCOMMITTED = "manifest.json.partial"
+MANIFEST = MANIFEST_NAME
+# The mark of `Storage.begin`. Its presence tells a save that never ended from a checkpoint that lost its manifest.
+UNPUBLISHED = MANIFEST + PARTIAL
 INDEX = "index.json"
+CATALOG = "catalog.jsonl"
 DCP_METADATA = ".metadata"
 DATA_SUFFIX = ".distcp"
+SMALL_STATE = f"small{DATA_SUFFIX}"
+MISSING = "is missing"  # the flaw of a file that is not there
 
 _NAME = re.compile(r"step-(\d{9,})-a(\d+)n(\d+)x[0-9a-f]{6}")
+_OWNED = re.compile(r"rank-(\d+)/|safelaunch/record-(\d+)$")
 
 
 @dataclass(frozen=True)
 class FileEntry:
     size: int
     checksum: str  # XXH3, 128 bits
+    table: str = ""  # the same of its table of block checksums, if it has one
 
 
 @dataclass(frozen=True)
@@ -50,10 +58,30 @@ class Manifest:
     format_version: int = FORMAT_VERSION
     resizable: bool = True  # False if it is known to load, in general, only at this world size
     lockstep: tuple[str, ...] = ()  # the random state that all ranks had alike, so that one's can stand for another's
+    milestone: bool = False  # it is never pruned
+    forked_from: str | None = None  # the folder of another run's checkpoint, which this is a copy of
+    due: bool = False  # it was saved for another reason, in place of a periodic checkpoint
+    since_milestone: float = 0.0  # the seconds of training that a --keep-every in time had counted by then
+    previous: str | None = None  # the latest checkpoint as this one was begun. It is not needed to load this one
+    spent: tuple[str, ...] = ()  # the still files that it uses less than half of, and that are not to be taken over
 
     @property
     def nbytes(self) -> int:
         return sum(entry.size for entry in self.files.values())
+
+    @property
+    def has_block_sums(self) -> bool:
+        """Whether the ranks check all that they read of it. They read neither index if there is a catalog."""
+        unread = (INDEX, DCP_METADATA)
+        return CATALOG in self.files and all(entry.table for name, entry in self.files.items() if name not in unread)
+
+
+class Readable(Protocol):
+    """The part of `Storage` with which a checkpoint's catalog is read."""
+
+    def get(self, path: Path, start: int = 0, length: int | None = None) -> bytes: ...
+
+    def blocks(self, path: Path) -> Iterator[bytes | memoryview]: ...
 
 
 @dataclass(frozen=True)
@@ -82,6 +110,7 @@ class Index:
     donors: dict[int, int]  # for a rank with no record of the step, the rank whose shared small state it takes
     broken_off: int  # as in `Progress`
     format_version: int = FORMAT_VERSION
+    witnesses: dict[int, Sight] = field(default_factory=dict)  # by rank
 
 
 @dataclass(frozen=True, order=True)
@@ -103,15 +132,16 @@ class Folder:
 
     @classmethod
     def at(cls, path: Path) -> Folder | None:
-        """None if that is not a name of ours."""
+        """The folder at `path`, or None if its name is not a checkpoint's."""
         if (match := _NAME.fullmatch(path.name)) is None:
             return None
         step, attempt, sequence = map(int, match.groups())
         return cls(attempt, sequence, step, path)
 
-    def never_committed(self) -> bool:
-        names = {path.name for path in self.path.iterdir()}
-        return MANIFEST not in names and (UNCOMMITTED in names or not names)
+    def unpublished(self, storage: Storage = FILE_SYSTEM) -> bool:
+        """Whether its save, or its removal, has begun and not ended. Raises FileNotFoundError if it is gone."""
+        names = storage.list(self.path)
+        return MANIFEST not in names and (UNPUBLISHED in names or not names)
 
 
 def plain_key(key: str) -> str:
@@ -132,10 +162,29 @@ def record_key(rank: int) -> str:
     return f"safelaunch/record-{rank}"
 
 
-def list_folders(parent: Path) -> list[Folder]:
-    """Newest first. Whatever else is in `parent` is not ours."""
-    found = map(Folder.at, parent.iterdir() if parent.is_dir() else ())
-    return sorted((folder for folder in found if folder is not None and folder.path.is_dir()), reverse=True)
+def owner_of(key: str) -> int | None:
+    """The rank in a `rank_key` or a `record_key`. None for any other key."""
+    return int(match[1] or match[2]) if (match := _OWNED.match(key)) else None
+
+
+def small_state_file(first_rank: int) -> str:
+    """The name of the file in which a node writes its own ranks' small state."""
+    return f"small-{first_rank}{DATA_SUFFIX}"
+
+
+def list_folders(parent: Path, storage: Storage = FILE_SYSTEM) -> list[Folder]:
+    """The checkpoints' folders in `parent`, newest first. Whatever else is there is not ours."""
+    found = (Folder.at(parent / name) for name in names_in(storage, parent) if name.endswith("/"))
+    return sorted(filter(None, found), key=operator.attrgetter("attempt", "sequence", "step", "name"), reverse=True)
+
+
+def checksum(blocks: Iterable[bytes | memoryview], on_read: Callable[[int], None] = lambda nbytes: None) -> str:
+    """The checksum that a manifest records for a file of these bytes. `on_read` gets the length of each block."""
+    state = xxhash.xxh3_128()
+    for block in blocks:
+        state.update(block)
+        on_read(len(block))
+    return state.hexdigest()
 
 
 def _seal(fields: dict[str, Any]) -> str:
@@ -147,9 +196,18 @@ def manifest_text(manifest: Manifest) -> str:
     return json.dumps({**fields, "checksum": _seal(fields)}, indent=1) + "\n"
 
 
-def read_manifest(folder: Path) -> Manifest:
+def read_manifest(folder: Path, storage: Storage = FILE_SYSTEM) -> Manifest:
+    """Raises DamagedError, StorageError, or UsageError if a later safelaunch wrote the checkpoint."""
     try:
-        fields = json.loads((folder / MANIFEST).read_bytes())
+        return parse_manifest(storage.get(folder / MANIFEST), folder)
+    except ABSENT as error:
+        raise DamagedError(f"{MANIFEST} {MISSING}") from error
+
+
+def parse_manifest(text: bytes, folder: Path) -> Manifest:
+    """Raises DamagedError or UsageError, as `read_manifest` does."""
+    try:
+        fields = json.loads(text)
         version = fields["format_version"]
         if version > FORMAT_VERSION:
             raise UsageError(
@@ -159,25 +217,30 @@ def read_manifest(folder: Path) -> Manifest:
         if fields.pop("checksum") != _seal(fields):
             raise DamagedError(f"{MANIFEST} does not match its checksum")
         return codec.decode(Manifest, fields)
-    except OSError as error:
-        raise DamagedError(f"{MANIFEST} cannot be read: {error.strerror}") from error
     except (ValueError, KeyError, TypeError) as error:
         raise DamagedError(f"{MANIFEST} is not a manifest") from error
 
 
-def read_index(folder: Path) -> Index:
-    return codec.decode(Index, json.loads((folder / INDEX).read_bytes()))
+def read_index(folder: Path, storage: Readable = FILE_SYSTEM) -> Index:
+    return codec.decode(Index, json.loads(storage.get(folder / INDEX)))
 
 
-def verify(folder: Path, on_read: Callable[[int], None] = lambda nbytes: None) -> Manifest:
-    """Read every byte. Raises DamagedError with the first thing that is wrong."""
-    manifest = read_manifest(folder)
+def verify(
+    folder: Path, storage: Storage = FILE_SYSTEM, on_read: Callable[[int], None] = lambda nbytes: None
+) -> Manifest:
+    """Read every byte of a checkpoint. Raises DamagedError with the first thing that is wrong, or StorageError."""
+    manifest = read_manifest(folder, storage)
     for name, entry in manifest.files.items():
-        try:
-            if (found := (folder / name).stat().st_size) != entry.size:
-                raise DamagedError(f"{name} has {found} bytes, not {entry.size}")
-            if file_checksum(folder / name, on_read) != entry.checksum:
-                raise DamagedError(f"{name} does not match its checksum")
-        except OSError as error:
-            raise DamagedError(f"{name} cannot be read: {error.strerror}") from error
+        if (flaw := flaw_of(folder / name, entry, storage, on_read)) is not None:
+            raise DamagedError(f"{name} {flaw}")
     return manifest
+
+
+def flaw_of(path: Path, entry: FileEntry, storage: Storage, on_read: Callable[[int], None]) -> str | None:
+    """What is wrong with a file, as the end of a sentence, or None. An error of the storage is raised."""
+    try:
+        if (found := storage.size(path)) != entry.size:
+            return f"has {found} bytes, not {entry.size}"
+        return None if checksum(storage.blocks(path), on_read) == entry.checksum else "does not match its checksum"
+    except ABSENT:
+        return MISSING

@@ -49,16 +49,34 @@ def _converter(kind: Any) -> Callable[[Any], Any]:
     if kind is bytes:
         return base64.b64decode
     if dataclasses.is_dataclass(kind):
-        build: Any = kind
-        fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}
-        return lambda data: build(**{name: fields[name](value) for name, value in data.items() if name in fields})
+        return _dataclass_converter(kind)
     if origin is tuple:
         item = _converter(arguments[0])
-        return lambda data: tuple(map(item, data))
+        return tuple if item is _same else lambda data: tuple(map(item, data))
     if origin is dict:
         key, item = arguments[0], _converter(arguments[1])
         return lambda data: {key(name): item(value) for name, value in data.items()}
     if origin in (types.UnionType, typing.Union):
         item = _converter(arguments[0])  # only `X | None` is used
-        return lambda data: None if data is None else item(data)
-    return lambda data: data
+        return _same if item is _same else lambda data: None if data is None else item(data)
+    return _same
+
+
+def _same(data: Any) -> Any:
+    return data
+
+
+def _dataclass_converter(kind: Any) -> Callable[[Any], Any]:
+    fields = {name: _converter(hint) for name, hint in typing.get_type_hints(kind).items()}
+    nested = [(name, convert) for name, convert in fields.items() if convert is not _same]
+
+    def build(data: dict[str, Any]) -> Any:
+        values = data.copy()
+        for name in values.keys() - fields.keys():
+            del values[name]
+        for name, convert in nested:
+            if name in values:
+                values[name] = convert(values[name])
+        return kind(**values)
+
+    return build

@@ -1,54 +1,54 @@
-"""The two pickles that let `torch.distributed.checkpoint` read our checkpoints, and the torch names in them.
+"""What precedes a tensor's bytes in a data file, so that `torch.load` can read it, and the parts of such pickles.
 
-They are spelled out here. A tensor's header must exist apart from its bytes, which `torch.save` cannot do, and
-importing the checkpoint package for the other would cost the agent most of a second.
+It is spelled out here, since a tensor's header must exist apart from its bytes, which `torch.save` cannot do.
 """
 
 from __future__ import annotations
 
+import functools
 import pickle
 import struct
-from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .checkpoint import Index
+from collections.abc import Sequence
 
 _MAGIC, _STREAM_VERSION = 0x1950A86A20F9469CFC6C, 1001
-_SYSTEM = {"protocol_version": _STREAM_VERSION, "little_endian": True, "type_sizes": {"short": 2, "int": 4, "long": 4}}
+_SYSTEM: dict[str, object] = {}  # torch describes the machine here, and reads none of it
 _PREAMBLE = b"".join(pickle.dumps(part, 2) for part in (_MAGIC, _STREAM_VERSION, _SYSTEM))
 _STORAGE_KEYS = pickle.dumps(["0"], 2)
-_METADATA = "torch.distributed.checkpoint.metadata"
+# The types that have a class of storage, which makes for a shorter header, with the bytes of an element.
+_STORAGES = {
+    "float64": ("DoubleStorage", 8),
+    "float32": ("FloatStorage", 4),
+    "float16": ("HalfStorage", 2),
+    "bfloat16": ("BFloat16Storage", 2),
+    "int64": ("LongStorage", 8),
+    "int32": ("IntStorage", 4),
+}
 
 
-def _integer(value: int) -> bytes:
-    return pickle.LONG1 + b"\x08" + struct.pack("<q", value)
+def pickled_integer(value: int) -> bytes:
+    """Of one that is not negative."""
+    if value < 1 << 8:
+        return pickle.BININT1 + value.to_bytes(1, "little")
+    if value < 1 << 31:
+        return pickle.BININT + value.to_bytes(4, "little")
+    return pickle.LONG1 + b"\x08" + value.to_bytes(8, "little")
 
 
-def _text(value: str) -> bytes:
+def pickled_text(value: str) -> bytes:
     data = value.encode(errors="surrogatepass")
     return pickle.BINUNICODE + struct.pack("<I", len(data)) + data
 
 
-def _name(module: str, name: str) -> bytes:
+def pickled_name(module: str, name: str) -> bytes:
     return pickle.GLOBAL + f"{module}\n{name}\n".encode()
 
 
-def _tuple(*items: bytes) -> bytes:
+def pickled_tuple(*items: bytes) -> bytes:
     return pickle.MARK + b"".join(items) + pickle.TUPLE
 
 
-def _call(module: str, name: str, *arguments: bytes) -> bytes:
-    return _name(module, name) + _tuple(*arguments) + pickle.REDUCE
-
-
-def _size(values: Sequence[int]) -> bytes:
-    return _call("torch", "Size", _tuple(*map(_integer, values)))
-
-
-def _dict(items: Iterable[bytes]) -> bytes:
-    """Each item is a key and then its value."""
-    return pickle.MARK + b"".join(items) + pickle.DICT
+def pickled_call(module: str, name: str, *arguments: bytes) -> bytes:
+    return pickled_name(module, name) + pickled_tuple(*arguments) + pickle.REDUCE
 
 
 def _whole(value: bytes) -> bytes:
@@ -57,38 +57,29 @@ def _whole(value: bytes) -> bytes:
 
 def header(dtype: str, sizes: Sequence[int], strides: Sequence[int], nbytes: int) -> bytes:
     """What precedes a tensor's bytes in `torch.save`'s stream format."""
-    storage = _tuple(
-        _text("storage"), _name("torch", "ByteStorage"), _text("0"), _text("cpu"), _integer(nbytes), pickle.NONE
+    return _header(dtype, tuple(sizes), tuple(strides), nbytes)
+
+
+@functools.lru_cache(1024)
+def _header(dtype: str, sizes: tuple[int, ...], strides: tuple[int, ...], nbytes: int) -> bytes:
+    kind, width = _STORAGES.get(dtype, ("ByteStorage", 1))
+    storage = pickled_tuple(
+        pickled_text("storage"),
+        pickled_name("torch", kind),
+        pickled_text("0"),
+        pickled_text("cpu"),
+        pickled_integer(nbytes // width),
+        pickle.NONE,
     )
-    tensor = _call(
-        "torch._utils",
-        "_rebuild_tensor_v3",
+    view = (
         storage + pickle.BINPERSID,
-        _integer(0),
-        _tuple(*map(_integer, sizes)),
-        _tuple(*map(_integer, strides)),
-        pickle.NEWFALSE,
-        _call("collections", "OrderedDict"),
-        _name("torch", dtype),
+        pickled_integer(0),
+        pickled_tuple(*map(pickled_integer, sizes)),
+        pickled_tuple(*map(pickled_integer, strides)),
     )
-    return _PREAMBLE + _whole(tensor) + _STORAGE_KEYS + struct.pack("<q", nbytes)
-
-
-def dcp_metadata(index: Index) -> bytes:
-    """The `.metadata` file."""
-    tensors, paths, places = [], [], []
-    for key, entry in index.tensors.items():
-        boxes = b"".join(
-            _call(_METADATA, "ChunkStorageMetadata", _size(c.offsets), _size(c.sizes)) for c in entry.chunks
-        )
-        properties = _call(_METADATA, "TensorProperties", _name("torch", entry.dtype))
-        described = properties, _size(entry.shape), pickle.MARK + boxes + pickle.LIST
-        tensors.append(_text(key) + _call(_METADATA, "TensorStorageMetadata", *described))
-        paths.append(_text(key) + _tuple(*map(_text, key.split(".", 1))))
-        for chunk in entry.chunks:
-            where = _text(chunk.file), _integer(chunk.start), _integer(chunk.data + chunk.nbytes - chunk.start)
-            places.append(
-                _call(_METADATA, "MetadataIndex", _text(key), _size(chunk.offsets))
-                + _call("torch.distributed.checkpoint.filesystem", "_StorageInfo", *where)
-            )
-    return _whole(_call(_METADATA, "Metadata", _dict(tensors), _dict(paths), _dict(places)))
+    if dtype in _STORAGES:
+        tensor = pickled_call("torch._utils", "_rebuild_tensor", *view)
+    else:
+        rest = pickle.NEWFALSE, pickled_call("collections", "OrderedDict"), pickled_name("torch", dtype)
+        tensor = pickled_call("torch._utils", "_rebuild_tensor_v3", *view, *rest)
+    return _PREAMBLE + _whole(tensor) + _STORAGE_KEYS + struct.pack("<q", nbytes // width)

@@ -6,8 +6,9 @@ from .messages import Program
 
 # `-m` would put the working directory on the path, where a checkout or a user's file can shadow us.
 _SAFE_PATH = "import sys; getattr(sys.flags, 'safe_path', 0) or sys.path.pop(0); "
-_START = _SAFE_PATH + "__import__('safelaunch.handlers.{module}', fromlist=['main']).main()"
+_START = _SAFE_PATH + "__import__('safelaunch.handlers.startup.{module}', fromlist=['main']).main()"
 AGENT_COMMAND = _SAFE_PATH + "from safelaunch.launcher.cli import main; main()"
+EXEC_JOB_COMMAND = _SAFE_PATH + "from safelaunch.launcher.wrapping.job import main; main()"
 
 
 def python_command(python: str, module: str, first: str, program: Program) -> tuple[str, ...]:

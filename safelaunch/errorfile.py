@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import json
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 from .files import replace_text
-from .messages import Fault
+from .messages import Fault, Message
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Traceback(Message):
+    """From a worker: write this file for it. A worker that waited for a stalled storage could not even be killed."""
+
+    path: str
+    fault: Fault
 
 
 def write_if_missing(path: Path, fault: Fault) -> None:

@@ -26,6 +26,13 @@ class NodeError(FatalError):
     status = REPLACE_NODE
 
 
+class StorageError(OSError, NodeError):
+    """A read has failed each time that it was tried. That says nothing about the data, which may well be whole."""
+
+    def __str__(self) -> str:
+        return f"the storage keeps failing to read {self.filename}: {self.strerror}"
+
+
 class MisfitError(UsageError):
     """The checkpoint does not fit the objects that the script protects."""
 

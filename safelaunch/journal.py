@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import io
 import json
 import mmap
 import os
+import pickle
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -14,9 +16,11 @@ import xxhash
 
 # Ranks can be a step apart, and a kill can tear the slot that is being written.
 SLOTS = 4
+JOURNAL_FILES = SLOTS + 2  # with the progress before them, and the appendices after
 
 _RECORD = struct.Struct("<4qd6q")
 _SEAL = struct.Struct("<2Q")
+_EXTENT = struct.Struct("<2Q")  # where a record's appendix begins, and its length
 _PROGRESS = struct.Struct("<5q")
 
 
@@ -30,14 +34,23 @@ class Record(NamedTuple):
     seconds: float  # since the commit before
     caveats: bytes  # lines of text: why a resume from here would not be exact
     own: bytes  # pickle: the state that only this rank can supply, its generators above all
-    shared: bytes  # pickle: the state that another rank could supply
+    shared: bytes  # pickle: the state that another rank could supply. Any bytes after the pickle are its appendix
     table: bytes  # JSON: key, dtype, shape and size in bytes of each tensor in `buffers`
     buffers: bytes  # the modules' small buffers, end to end
-    samples: bytes  # a few bytes of each large tensor
+    # Never saved: a few bytes of each large tensor; then, with several ranks, the count of writes to each counted
+    # piece and of collectives in each process group, as 64-bit integers, and the digests of the watched pieces.
+    samples: bytes
 
     def pack(self) -> bytes:
         parts = self[5:]
         return b"".join((_RECORD.pack(*self[:5], *map(len, parts)), *parts))
+
+    def with_appendix(self, appendix: bytes | bytearray) -> Record:
+        return self._replace(shared=self.shared + appendix) if appendix else self
+
+    def appendix(self) -> bytes:
+        pickle.load(file := io.BytesIO(self.shared))
+        return file.read()
 
     def small_tensors(self) -> Iterator[tuple[str, str, tuple[int, ...], bytes]]:
         """Key, dtype, shape and bytes of each small buffer."""
@@ -72,16 +85,29 @@ class Journal:
 
     def __init__(self, descriptors: Sequence[int]) -> None:
         self.descriptors = list(descriptors)
-        self._progress, *self._slots = descriptors
+        self._progress, *self._slots, self._appendices = descriptors
         self._maps: dict[int, mmap.mmap] = {}
         self._appended = 0
+        self._appendix = bytearray()
+        self._start = self._end = 0  # of that one, in the file
 
     @classmethod
     def create(cls) -> Journal:
-        return cls([os.memfd_create("safelaunch-journal") for _ in range(SLOTS + 1)])
+        return cls([os.memfd_create("safelaunch-journal") for _ in range(JOURNAL_FILES)])
+
+    def follow(self, appendix: bytearray) -> None:
+        """Records get this appendix from now on. It may only grow, since `append` copies just what it has gained."""
+        self._appendix, self._start = appendix, self._end
+
+    def completed(self, data: bytes) -> bytes:
+        """The packed record that has just been appended, with its appendix."""
+        return Record.unpack(data).with_appendix(self._appendix).pack() if self._appendix else data
 
     def append(self, data: bytes) -> None:
         """`data` is a packed record."""
+        while (written := self._end - self._start) < len(self._appendix):
+            self._end += os.pwrite(self._appendices, self._appendix[written:], self._end)
+        data += _EXTENT.pack(self._start, self._end - self._start)
         seal = _SEAL.pack(len(data), xxhash.xxh3_64_intdigest(data))
         self._store(self._slots[self._appended % SLOTS], seal + data)
         self._appended += 1
@@ -104,7 +130,7 @@ class Journal:
 
     def room(self) -> int:
         """A size that no record has exceeded so far."""
-        return max(os.fstat(slot).st_size for slot in self._slots)
+        return max(os.fstat(slot).st_size for slot in self._slots) + os.fstat(self._appendices).st_size * 5 // 4
 
     def records(self) -> list[Record]:
         """The whole records, oldest first."""
@@ -114,7 +140,8 @@ class Journal:
                 length, checksum = _SEAL.unpack(seal)
                 data = os.pread(slot, min(length, os.fstat(slot).st_size), _SEAL.size)
                 if xxhash.xxh3_64_intdigest(data) == checksum:
-                    found.append(Record.unpack(data))
+                    start, nbytes = _EXTENT.unpack(data[-_EXTENT.size :])
+                    found.append(Record.unpack(data).with_appendix(os.pread(self._appendices, nbytes, start)))
         return sorted(found, key=lambda record: (record.call, record.serial))
 
     def close(self) -> None:

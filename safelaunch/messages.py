@@ -41,6 +41,20 @@ class Piece:
     sampled: int  # how many of its bytes each commit samples
     finite: bool = False  # whether it must be
     aliases: tuple[str, ...] = ()  # other keys of the same tensor, as with tied weights
+    counted: bool = True  # whether each commit notes how often it has been written to
+    family: str = ""  # shared by the tensors that an optimizer keeps for one parameter
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How a rank's large state is related to that of other ranks, and what its records say of that."""
+
+    # By key, the name of the ranks on which torch keeps that piece equal: a DDP wrapper's group, or a device mesh.
+    replicated: dict[str, str] = field(default_factory=dict)
+    broadcast: tuple[str, ...] = ()  # the buffers that DDP rewrites
+    watched: tuple[str, ...] = ()  # the pieces that every commit digests
+    groups: tuple[str, ...] = ()  # the process groups whose collectives every commit counts
+    joins: bool = False  # whether DDP's `Join` is in use
 
 
 @dataclass(frozen=True)
@@ -51,6 +65,62 @@ class Stored:
     strides: tuple[int, ...]
     start: int  # of the header
     data: int  # of the raw bytes
+    file: int = 0  # from 1, one of `Written.still`. In a snapshot, 1 is the buffer that both sides have in common
+    digest: str = ""  # in a snapshot, of a piece that has not been changing
+
+
+@dataclass(frozen=True)
+class StillFile:
+    """A data file of pieces that have not been changing, new or taken over from an earlier checkpoint."""
+
+    file: str
+    size: int
+    checksum: str
+    used: int  # how many of its bytes this writer's pieces take
+    table: str = ""  # as in `FileEntry`
+
+
+@dataclass(frozen=True)
+class Ingredient:
+    """A piece in a still file. `start` and `data` are as in `Stored`."""
+
+    place: str  # its key and its offsets
+    start: int
+    data: int
+    end: int
+    label: bytes
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What it takes to make a still file again from the pieces in it. The first four fields are as in `StillFile`."""
+
+    file: str
+    size: int
+    checksum: str
+    table: str
+    ingredients: tuple[Ingredient, ...]
+    checkpoints: tuple[str, ...] = ()  # that have had the file
+    common: bool = False  # every writer is given it, and so may leave the making to another
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Where a checkpoint's writers look for still files."""
+
+    latest: str | None = None  # the name of a checkpoint
+    renew: bool = False  # whether there is time to write a second copy of one
+
+
+@dataclass(frozen=True)
+class Setback:
+    """Why a rank wants the job to go back, and how far."""
+
+    cause: Literal["rewind", "nonfinite"]
+    steps: int = 0  # at least this many finished ones
+    skip_batches: int = 0
+    used: tuple[int, ...] = ()  # in a replay: the batches that the attempt had used, after each of its steps
+    began_here: bool = False  # the rank's own loss or gradients were not finite
 
 
 @dataclass(frozen=True)
@@ -62,6 +132,17 @@ class Fault:
     traceback: str
     exit_code: int = 1
     from_peer: bool = False  # a communication error: what a rank gets when another one goes away
+    outside_training: bool = False  # it is known to belong to no step
+    setback: Setback | None = None
+
+
+@dataclass(frozen=True)
+class Sight:
+    """Digests of what a step's first call of a protected module saw. It is empty if there was no such call."""
+
+    shapes: tuple[str, ...] = ()  # of the input tensors, with their types
+    values: tuple[str, ...] = ()  # an empty one is not known
+    generators: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -85,10 +166,53 @@ class Hello(Message):
 
 @dataclass(frozen=True)
 class Protected(Message):
-    """The script's `call`th `protect` returned, at `step`."""
+    """The script's `protect` returned, at `step`. It is call number `call` of the run, and `made` of this start."""
 
     call: int
     step: int
+    made: int = 0
+
+
+@dataclass(frozen=True)
+class Witnessed(Message):
+    """What followed each of the commits from `since` to `serial`."""
+
+    call: int
+    since: int
+    serial: int
+    sight: Sight
+    broken_off: int = 0  # as in `Progress`
+
+
+@dataclass(frozen=True)
+class Checked(Message):
+    """How a rank's resume compared with the witness, if it did not differ."""
+
+    outcome: Literal[
+        "matched", "no witness", "the world size changed", "the settings changed", "batches were passed over"
+    ]
+    said: str = ""  # for the console
+
+
+@dataclass(frozen=True)
+class NotExact(Message):
+    """A rank has found that its resume is not exact. Of the findings on one topic, the user reads the first."""
+
+    reason: str
+    topic: str
+
+
+@dataclass(frozen=True)
+class NotFinite(Message):
+    """This piece has stopped being finite, and the rank trains on."""
+
+    step: int
+    key: str
+
+
+@dataclass(frozen=True)
+class Replayed(Message):
+    """The step of `Welcome.replay` was finite this time."""
 
 
 @dataclass(frozen=True)
@@ -101,6 +225,10 @@ class Inventory(Message):
     digests: dict[str, str]
     tie: int = FREE
     own: dict[str, str] = field(default_factory=dict)  # digests of the random state, by part
+    writes: dict[str, int] = field(default_factory=dict)  # how often each digested piece had been written to
+    changed: tuple[str, ...] = ()  # the digested pieces that have had another digest before
+    layout: Layout = field(default_factory=Layout)
+    partial: bool = False  # it only adds digests to the inventory before
 
 
 @dataclass(frozen=True)
@@ -183,6 +311,8 @@ class Written(Message):
     size: int
     checksum: str
     stored: tuple[Stored, ...]
+    still: tuple[StillFile, ...] = ()
+    table: str = ""  # as in `FileEntry`
 
 
 @dataclass(frozen=True)
@@ -226,7 +356,7 @@ class Idle(Message):
 
 @dataclass(frozen=True)
 class Welcome(Message):
-    """Comes with the descriptors of the crash file, the stack file and the journal."""
+    """Comes with the descriptors of the crash file, the stack file, the journal and the console's cursor."""
 
     world_size: int
     seed: int
@@ -234,10 +364,18 @@ class Welcome(Message):
     resume: tuple[str | None, ...]  # the checkpoint for each call of `protect`, in order
     unprotectable: str | None = None  # why `protect` must refuse
     extending: bool = False  # the run had ended with success, and has been launched again
-    lightning: bool = True  # whether to protect a `Trainer` unasked
+    frameworks_off: tuple[str, ...] = ()  # the names of those that are not protected unasked
     every: tuple[int, ...] = ()  # the intervals that are given in steps
     signals: tuple[int, ...] = ()  # those on which the agent saves and stops
     nodes: int | None = None  # how many this attempt has, in a job that may have more than one
+    strict: bool = False  # --strict-resume
+    relaunched: bool = False  # an earlier launch wrote the last of the checkpoints
+    skip_batches: int = 0  # to pass over, as the last of the checkpoints is resumed
+    take_new_settings: bool = False
+    command: tuple[str, ...] = ()  # the part of the leader's command line that bears on results
+    on_nonfinite: str = "warn"
+    replay: int | None = None  # up to this step, which was not finite before, every commit reads all of its state
+    notes: dict[str, bytes | None] = field(default_factory=dict)  # by path, as earlier workers have `Noted` them
 
 
 @dataclass(frozen=True)
@@ -266,11 +404,19 @@ class Write(Message):
     file: str
     serial: int
     keys: tuple[str, ...]
+    basis: Basis = Basis()
+    held: bool = False  # into memory that passes to the agent, and not to the storage
+    recipes: tuple[Recipe, ...] = ()  # then these stand in for `basis`
+
+
+@dataclass(frozen=True)
+class Digest(Write):
+    """Read these pieces as for a `Write`, but send their digests in an `Inventory`. `file` only labels the answer."""
 
 
 @dataclass(frozen=True)
 class Assign(Message):
-    """At `step`, copy these pieces and the commit's record into the buffer whose descriptor comes with this."""
+    """At `step`, copy these pieces and the commit's record into the buffers whose descriptors come with this."""
 
     number: int
     call: int
@@ -279,6 +425,7 @@ class Assign(Message):
     nbytes: int
     record_at: int
     keys: tuple[str, ...]
+    digest: tuple[str, ...] = ()  # the pieces whose digests it must send first
 
 
 @dataclass(frozen=True)

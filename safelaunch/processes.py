@@ -24,8 +24,8 @@ def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
-def die_with_parent(enabled: bool = True) -> None:
-    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL if enabled else 0)
+def die_with_parent(enabled: bool = True, number: int = signal.SIGKILL) -> None:
+    _prctl(_PR_SET_PDEATHSIG, number if enabled else 0)
 
 
 def _prctl(option: int, value: int) -> None:

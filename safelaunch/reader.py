@@ -1,38 +1,55 @@
-"""Reads tensors and records out of a checkpoint that has been verified."""
+"""Reads tensors and records out of a checkpoint."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Sequence
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import torch
 
-from .checkpoint import Chunk, TensorEntry, rank_key, read_index, read_manifest, record_key
+from .catalog import CatalogEntry, CatalogReader
+from .checkpoint import Chunk, rank_key, record_key
 from .errors import DamagedError
 from .journal import Record
-from .tensors import dtype_named, host_memory
+from .pages import prefer_huge_pages
+from .tensors import dtype_named, host_memory, is_view_with_sign
+from .tiers import CheckpointFiles
 
 
 class Reader:
     """The checkpoint as `rank` sees it: its own copy of a tensor comes before the common one."""
 
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder = folder
-        self.manifest = read_manifest(folder)
-        self.index = read_index(folder)
-        self.rank, self.bytes_read = rank, 0
-        self._descriptors: dict[str, int] = {}
+    def __init__(self, source: Path | CheckpointFiles, rank: int) -> None:
+        self.files = files = CheckpointFiles(source) if isinstance(source, Path) else source
+        self.folder, self.manifest, self.rank = files.folder, files.manifest, rank
+        self.catalog = CatalogReader(self.folder, self.manifest, files)
+        self.facts = self.catalog.facts
+        self._differing = frozenset(self.facts.differing)
 
     def __enter__(self) -> Reader:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._descriptors:
-            os.close(self._descriptors.popitem()[1])
+        self.files.close()
 
-    def entry(self, key: str) -> TensorEntry | None:
-        return self.index.tensors.get(rank_key(self.rank, key)) or self.index.tensors.get(key)
+    @property
+    def bytes_read(self) -> int:
+        return self.files.bytes_read
+
+    def entry(self, key: str) -> CatalogEntry | None:
+        return self.catalog.entry(self._own(key))
+
+    def _own(self, key: str) -> str:
+        if key not in self._differing:
+            return key
+        return own if self.catalog.entry(own := rank_key(self.rank, key)) else key
+
+    def chunks(self, key: str) -> Iterator[Chunk]:
+        shape = self.require(key).shape
+        return self.catalog.chunks(self._own(key), (0,) * len(shape), shape)
 
     def record(self, rank: int) -> Record:
         packed = self.read(record_key(rank))
@@ -40,10 +57,13 @@ class Reader:
 
     def read(self, key: str) -> torch.Tensor:
         """The whole tensor, on the host, in the memory format that it was saved in."""
-        entry = self._require(key)
+        entry = self.require(key)
         dtype = dtype_named(entry.dtype)
-        if len(entry.chunks) == 1:
-            tensor = torch.empty_strided(entry.shape, entry.chunks[0].strides, dtype=dtype, device="cpu")
+        if len(first := list(itertools.islice(self.chunks(key), 2))) == 1:
+            tensor = torch.empty_strided(entry.shape, first[0].strides, dtype=dtype, device="cpu")
+            if first[0].sizes == entry.shape:
+                self._fill(tensor, first[0])
+                return tensor
         else:
             tensor = torch.empty(entry.shape, dtype=dtype, device="cpu")
         self.read_into(key, tensor, (0,) * tensor.dim())
@@ -51,48 +71,74 @@ class Reader:
 
     def read_into(self, key: str, target: torch.Tensor, offsets: Sequence[int]) -> None:
         """Fill `target` with the box of the saved tensor that starts at `offsets`."""
-        target, filled = target.detach(), 0
-        for chunk in self._require(key).chunks:
-            if target.is_cpu and (chunk.offsets, chunk.sizes, chunk.strides) == (
-                tuple(offsets),
-                target.shape,
-                target.stride(),
-            ):
-                self._fill(target, chunk)
-                filled += target.numel()
-            else:
-                filled += self._copy_overlap(target, offsets, chunk)
+        self.require(key)
+        target = target.detach()
+        chunks = self.catalog.chunks(self._own(key), offsets, target.shape)
+        filled = sum(self._copy_overlap(target, offsets, chunk) for chunk in chunks)
         if filled != target.numel():
             raise DamagedError(f"{self.folder} holds {filled} of the {target.numel()} elements of {key}")
 
+    def slabs(self, key: str, nbytes: int, rows: range | None = None) -> Iterator[torch.Tensor]:
+        """The tensor, or these of its rows, in parts of about that size. One that was saved transposed is one part."""
+        entry, chunks = self.require(key), list(self.chunks(key))
+        dtype, shape = dtype_named(entry.dtype), entry.shape
+        if not shape or not all(map(_lies_in_rows, chunks)):
+            yield self.read(key) if rows is None else self.read(key)[rows.start : rows.stop]
+            return
+        rows = range(shape[0]) if rows is None else rows
+        height = max(1, nbytes // max(1, math.prod(shape[1:]) * dtype.itemsize))
+        for top in rows[::height]:
+            bottom = min(top + height, rows.stop)
+            slab = torch.empty((bottom - top, *shape[1:]), dtype=dtype, device="cpu")
+            self.read_into(key, slab, (top, *[0] * len(shape[1:])))
+            yield slab
+
     def _copy_overlap(self, target: torch.Tensor, offsets: Sequence[int], chunk: Chunk) -> int:
+        """Returns how many elements of `target`, a box that begins at `offsets`, the chunk has filled."""
+        direct = target.is_cpu and not is_view_with_sign(target)
+        if direct and (chunk.offsets, chunk.sizes, chunk.strides) == (tuple(offsets), target.shape, target.stride()):
+            self._fill(target, chunk)
+            return target.numel()
+        if chunk.sizes and _lies_in_rows(chunk):  # under another sharding, the other rows are other ranks'
+            chunk = _rows_of(chunk, offsets[0], offsets[0] + target.shape[0])
         inside_target, inside_chunk = [], []
         for offset, length, chunk_offset, chunk_length in zip(
             offsets, target.shape, chunk.offsets, chunk.sizes, strict=True
         ):
             low, high = max(offset, chunk_offset), min(offset + length, chunk_offset + chunk_length)
-            if low >= high:
-                return 0
             inside_target.append(slice(low - offset, high - offset))
             inside_chunk.append(slice(low - chunk_offset, high - chunk_offset))
-        source = torch.empty_strided(chunk.sizes, chunk.strides, dtype=target.dtype, device="cpu")
-        self._fill(source, chunk)
-        return target[tuple(inside_target)].copy_(source[tuple(inside_chunk)]).numel()
+        with torch.inference_mode(target.is_inference()):
+            part = target[tuple(inside_target)]
+            if direct and (part.shape, part.stride()) == (chunk.sizes, chunk.strides):
+                self._fill(part, chunk)
+            else:
+                source = torch.empty_strided(chunk.sizes, chunk.strides, dtype=target.dtype, device="cpu")
+                self._fill(source, chunk)
+                part.copy_(source[tuple(inside_chunk)])
+        return part.numel()
 
     def _fill(self, tensor: torch.Tensor, chunk: Chunk) -> None:
-        if chunk.file not in self._descriptors:
-            self._descriptors[chunk.file] = os.open(self.folder / chunk.file, os.O_RDONLY)
-        memory, position = host_memory(tensor), chunk.data
-        if len(memory) != chunk.nbytes:
+        if len(memory := host_memory(tensor)) != chunk.nbytes:
             raise DamagedError(f"a chunk of {chunk.nbytes} bytes in {self.folder} cannot fill {len(memory)} bytes")
-        while memory:
-            length = os.preadv(self._descriptors[chunk.file], [memory], position)
-            if not length:
-                raise DamagedError(f"{self.folder / chunk.file} ends early")
-            memory, position = memory[length:], position + length
-            self.bytes_read += length
+        prefer_huge_pages(tensor.data_ptr(), chunk.nbytes)
+        self.files.read_into(chunk.file, chunk.data, memory)
 
-    def _require(self, key: str) -> TensorEntry:
+    def require(self, key: str) -> CatalogEntry:
         if (entry := self.entry(key)) is None:
             raise DamagedError(f"{self.folder} has no tensor {key}")
         return entry
+
+
+def _lies_in_rows(chunk: Chunk) -> bool:
+    """Whether its rows lie one after the other."""
+    return chunk.sizes[0] <= 1 or chunk.strides[0] == math.prod(chunk.sizes[1:])
+
+
+def _rows_of(chunk: Chunk, top: int, bottom: int) -> Chunk:
+    """What a chunk that lies in rows has of these rows of its tensor, which it overlaps."""
+    first, row_bytes = chunk.offsets[0], chunk.nbytes // chunk.sizes[0]
+    top, bottom = max(top, first), min(bottom, first + chunk.sizes[0])
+    offsets, sizes = (top, *chunk.offsets[1:]), (bottom - top, *chunk.sizes[1:])
+    data, nbytes = chunk.data + (top - first) * row_bytes, (bottom - top) * row_bytes
+    return dataclasses.replace(chunk, offsets=offsets, sizes=sizes, data=data, nbytes=nbytes)

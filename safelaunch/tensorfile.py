@@ -7,19 +7,23 @@ copy, and read straight into its place.
 
 from __future__ import annotations
 
-import contextlib
+import math
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-import xxhash
-
+from .block_sums import FileSums
 from .dcp_format import header
-from .files import write_all
+from .files import SteadyWriter, write_all
+from .free_memory import check_room, free_memory
+from .memfiles import Hand, MemoryFile
 from .messages import Stored, Written
+from .pages import HUGE_BYTES, make_huge_pages
 
 _BUFFER_BYTES = 1 << 18
-_WRITEBACK_BYTES = 1 << 24
+_LOOKS_AT_MEMORY = 64  # a writer looks again when it has taken this fraction of what was free, since others take too
+_LEAST_UNLOOKED_BYTES = 1 << 20
+_HUGE_STRETCH_BYTES = 1 << 24  # asked for at once, since each request interrupts the other processors
 
 
 def contiguous_strides(sizes: Sequence[int]) -> tuple[int, ...]:
@@ -36,15 +40,17 @@ def aligned(nbytes: int) -> int:
 
 
 class FileWriter:
-    """Writes a new file, with its checksum. An existing file is never opened."""
+    """Writes a new file, with its checksums. An existing file is never opened."""
 
     def __init__(self, path: Path) -> None:
-        self._name = path.name
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
-        self._checksum = xxhash.xxh3_128()
+        self._name, self._descriptor = path.name, self._create(path)
+        self._sums = FileSums()
         self._buffer = bytearray()
-        self._size = self._handed_over = 0
+        self._size, self._output = 0, SteadyWriter(self._descriptor)
         self._stored: list[Stored] = []
+
+    def _create(self, path: Path) -> int:
+        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def __enter__(self) -> FileWriter:
         return self
@@ -60,12 +66,13 @@ class FileWriter:
         strides: Sequence[int],
         nbytes: int,
         blocks: Iterable[bytes | memoryview],
-    ) -> None:
+    ) -> Stored:
         start = self._size
         self.add(header(dtype, sizes, strides, nbytes))
-        self._stored.append(Stored(key, tuple(strides), start, self._size))
+        self._stored.append(stored := Stored(key, tuple(strides), start, self._size))
         for block in blocks:
             self.add(block)
+        return stored
 
     def add(self, data: bytes | memoryview) -> None:
         self._size += len(data)
@@ -76,31 +83,59 @@ class FileWriter:
         else:
             self._flush()
             self._write(data)
-        if self._size - self._handed_over >= _WRITEBACK_BYTES:
-            # This starts the disk on what is written so far, so the last fsync has little left to do.
-            with contextlib.suppress(OSError):
-                length = self._size - self._handed_over
-                os.posix_fadvise(self._descriptor, self._handed_over, length, os.POSIX_FADV_DONTNEED)
-            self._handed_over = self._size
 
     def finish(self) -> Written:
         self._flush()
+        write_all(self._descriptor, self._sums.finish())
+        self._keep()
+        entry = self._sums.entry
+        return Written(self._name, entry.size, entry.checksum, tuple(self._stored), table=entry.table)
+
+    def _keep(self) -> None:
         os.fsync(self._descriptor)
-        return Written(self._name, self._size, self._checksum.hexdigest(), tuple(self._stored))
 
     def _flush(self) -> None:
         buffered, self._buffer = self._buffer, bytearray()
         self._write(buffered)
 
     def _write(self, data: bytes | bytearray | memoryview) -> None:
-        self._checksum.update(data)
+        self._sums.add(data)
+        self._put(data)
+
+    def _put(self, data: bytes | bytearray | memoryview) -> None:
+        self._output.write(data)
+
+
+class MemoryWriter(FileWriter):
+    """Writes the same bytes into memory, and gives the whole file to `hand`. Raises OSError if memory is short."""
+
+    def __init__(self, path: Path, hand: Hand) -> None:
+        self._folder, self._hand = path.parent.name, hand
+        self._file = MemoryFile.create(self._folder, path.name)
+        self._unlooked = _LEAST_UNLOOKED_BYTES
+        self._position = self._allowance = 0
+        self._huge_until: float = HUGE_BYTES  # a small file gets no huge page
+        super().__init__(path)
+
+    def _create(self, path: Path) -> int:
+        return os.dup(self._file.descriptor)
+
+    def _put(self, data: bytes | bytearray | memoryview) -> None:
+        if (unlooked := self._unlooked - len(data)) < 0:
+            self._allowance = check_room(len(data), free_memory()) // _LOOKS_AT_MEMORY
+            unlooked = max(_LEAST_UNLOOKED_BYTES, self._allowance)
+        self._unlooked = unlooked
+        self._position += len(data)
+        while self._huge_until < self._position:
+            self._make_pages()
         write_all(self._descriptor, data)
 
+    def _make_pages(self) -> None:
+        """Huge ones are made, filled and freed in a third of the time. They lie ahead of the bytes, so need room."""
+        start, nbytes = int(self._huge_until), min(int(self._huge_until), _HUGE_STRETCH_BYTES)
+        is_made = nbytes <= self._allowance and make_huge_pages(self._descriptor, start, nbytes)
+        self._huge_until = start + nbytes if is_made else math.inf
 
-def file_checksum(path: Path, on_read: Callable[[int], None] = lambda nbytes: None) -> str:
-    checksum, buffer = xxhash.xxh3_128(), memoryview(bytearray(_BUFFER_BYTES))
-    with open(path, "rb", buffering=0) as file:
-        while length := file.readinto(buffer):
-            checksum.update(buffer[:length])
-            on_read(length)
-    return checksum.hexdigest()
+    def _keep(self) -> None:
+        os.ftruncate(self._descriptor, self._sums.entry.size)
+        self._hand(self._folder, self._name, self._file)

@@ -19,6 +19,7 @@ def _address_space() -> memoryview:
 
 
 _MEMORY = _address_space()
+_FEW_BYTES = 1 << 10  # Python sums this many sooner than torch can be called
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -47,6 +48,28 @@ def is_dense(tensor: torch.Tensor) -> bool:
             return False
         expected *= length
     return True
+
+
+def is_view_with_sign(tensor: torch.Tensor) -> bool:
+    """Whether the tensor's values are its memory's conjugated or negated."""
+    return tensor.is_conj() or tensor.is_neg()
+
+
+def is_expanded(tensor: torch.Tensor) -> bool:
+    """Whether several of the tensor's elements are one place in memory, so that torch refuses to write to it."""
+    if tensor.layout != torch.strided:
+        return False
+    return any(length > 1 and not stride for length, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def overwrite(target: torch.Tensor, source: torch.Tensor) -> None:
+    """Give `target` the values, shape and type of `source`. It keeps its memory if they fit."""
+    fits = (target.shape, target.dtype) == (source.shape, source.dtype)
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        if fits and not is_expanded(target):
+            target.copy_(source)
+        elif not fits or not torch.equal(target, source.to(target.device)):
+            target.data = source.detach().to(target.device, copy=True)
 
 
 def byte_view(tensor: torch.Tensor) -> torch.Tensor:
@@ -83,3 +106,10 @@ def is_finite(values: torch.Tensor) -> bool:
         values = values.float()
     # A sum is the fastest pass. It can overflow, so only a finite one settles the matter.
     return math.isfinite(values.sum().item()) or bool(values.isfinite().all())
+
+
+def is_finite_memory(block: memoryview, dtype: str) -> bool:
+    """`is_finite` of some bytes, which must be writable and not empty."""
+    if dtype == "float32" and len(block) <= _FEW_BYTES:
+        return math.isfinite(sum(block.cast("f")))
+    return is_finite(torch.frombuffer(block, dtype=dtype_named(dtype)))

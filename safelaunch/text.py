@@ -8,6 +8,9 @@ import re
 import sys
 from collections.abc import Iterable, Sequence
 
+from . import cursor
+
+_MOST_SAID = 200_000
 _ERASE = "\r\x1b[K"
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 _status = False
@@ -16,7 +19,8 @@ _status = False
 def say(text: str) -> None:
     """Tell the user. A closed terminal must not stop a rescue."""
     with contextlib.suppress(OSError, ValueError):
-        sys.stderr.write(f"{_ERASE if _status else ''}safelaunch: {text}\n")
+        start = _ERASE if _status else _fresh_line()
+        sys.stderr.write(f"{start}safelaunch: {printable(shorten(text, _MOST_SAID))}\n")
         sys.stderr.flush()
 
 
@@ -26,8 +30,21 @@ def show_status(text: str) -> None:
     shown, _status = _status, bool(text)  # first, since another thread may `say` something as soon as this shows
     with contextlib.suppress(OSError, ValueError):
         if text or shown:
-            sys.stderr.write(f"{_ERASE}safelaunch: {text}\r" if text else _ERASE)
+            sys.stderr.write(f"{'' if shown else _fresh_line()}{_ERASE}safelaunch: {text}\r" if text else _ERASE)
             sys.stderr.flush()
+            if not text and cursor.current is not None:
+                cursor.current.note(False)
+
+
+def _fresh_line() -> str:
+    return "\n" if cursor.current is not None and cursor.current.is_mid_line() else ""
+
+
+def shorten(text: str, most: int) -> str:
+    """Keeps `most` characters, from the head and the tail."""
+    if len(text) <= most:
+        return text
+    return f"{text[: most // 2]} [... {len(text) - most:,} characters cut ...] {text[len(text) - most // 2 :]}"
 
 
 def printable(text: str) -> str:
@@ -47,7 +64,7 @@ def duration(seconds: float) -> str:
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number} {noun}{'' if number == 1 else 'es' if noun.endswith('ch') else 's'}"
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

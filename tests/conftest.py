@@ -1,13 +1,71 @@
+import contextlib
 import fcntl
+import functools
+import gc
 import hashlib
 import json
 import os
+import signal
 
 import pytest
 
-pytest.register_assert_rewrite("harness")
+# Before the libraries that read these are imported: no test asks a server that it has not started.
+os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", HF_DATASETS_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1")
+os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, on cores that other tests need. Launchers do not get it
+pytest.register_assert_rewrite("support.launching")
 
-from harness import train  # noqa: E402
+from support.launching import RunningLauncher, inherited_environment, train  # noqa: E402
+from support.preloaded import HUGGING_FACE, PreloadedPython, hugging_face_settings  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fresh", action="store_true", help="start every process of every job in a new interpreter")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    """Three for two cores, since many tests mostly wait for a timeout of safelaunch's or for etcd."""
+    return len(os.sched_getaffinity(0)) * 3 // 2
+
+
+def pytest_configure():
+    # `nohup` and a shell's background jobs ignore these, and launchers would inherit that. A handler is not inherited.
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
+        if signal.getsignal(number) == signal.SIG_IGN:
+            signal.signal(number, lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def frozen_heap():
+    """As in a worker that the template has forked, `gc.get_referrers` and collections pass over the libraries."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.fixture(scope="session")
+def preloaded_python():
+    """A function, so that a server starts with the first launch that needs it. Other settings get torch alone."""
+    with contextlib.ExitStack() as stack:
+        environment = inherited_environment()
+
+        @functools.cache
+        def server(modules):
+            return stack.enter_context(PreloadedPython.started(environment, modules))
+
+        yield lambda modules=(), env=environment: server(
+            modules if hugging_face_settings(env) == hugging_face_settings(environment) else ()
+        )
+
+
+@pytest.fixture(autouse=True)
+def launchers_are_preloaded(request, monkeypatch, preloaded_python):
+    def popen(*arguments, **options):
+        children = not request.node.get_closest_marker("fresh_workers")
+        modules = HUGGING_FACE if request.node.get_closest_marker("hf") else ()
+        return preloaded_python(modules, options["env"]).popen(*arguments, preloads_children=children, **options)
+
+    if not (request.config.option.fresh or request.node.get_closest_marker("fresh")):
+        monkeypatch.setattr(RunningLauncher, "preloaded", staticmethod(popen))
 
 
 @pytest.fixture(scope="session")

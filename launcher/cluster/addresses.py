@@ -31,7 +31,7 @@ def _parse(address: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None
 
 
 def is_loopback(address: str) -> bool:
-    """By its spelling alone. A host's own name often resolves to 127.0.1.1 there, and to a real address elsewhere."""
+    """Whether the address is spelt as loopback. A host's own name may resolve to 127.0.1.1 only there, so it is not."""
     return address == "localhost" or (
         (parsed := _parse(address)) is not None and (parsed.is_loopback or parsed.is_unspecified)
     )
@@ -73,7 +73,7 @@ def advertised(endpoints: Sequence[Endpoint]) -> str | None:
 
 
 def listen(address: str, port: int) -> socket.socket:
-    """On `address` alone if it is an IP address of ours. A name may mean another address to the peers."""
+    """Listen on `address` if it is an IP address of ours. Else on all, since a name may mean another to the peers."""
     address = "127.0.0.1" if address == "localhost" else address
     if _parse(address) is not None:
         try:

@@ -3,94 +3,81 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 from safelaunch.errors import NodeError
 from safelaunch.messages import Message
 
-from ..history import Beginning
-from ..loop import Loop
+from ..clock import Clock
+from ..protocol.membership import Ledger, Node, Reply
+from ..storage.history import Beginning
+from ..topic import Topic
 from .network import Link
 from .peers import Peer
-from .protocol import Ledger, Node, Reply
+from .service import NodeService
 from .settings import Settings
 
 
-class Duties(Protocol):
-    """What a node does for whoever leads."""
-
-    @property
-    def running(self) -> int | None:
-        """The attempt whose workers it has."""
-
-    @property
-    def busy(self) -> bool:
-        """Whether leaving now would take something from that attempt."""
-
-    def found(self, launch: str) -> Ledger:
-        """The ledger of a new launch."""
-
-    def adopt(self, ledger: Ledger) -> None:
-        """Raises UsageError if this node cannot take part in that launch."""
-
-    def warm_up(self) -> None: ...
-
-    def attach(self, send: Callable[[Message], None]) -> None: ...
-
-    def obey(self, message: Message) -> None: ...
-
-    def note(self, event: str, text: str) -> None:
-        """Tell this node's user."""
-
-
 class Group:
-    def __init__(self, loop: Loop, settings: Settings, me: Node, duties: Duties, ledger: Ledger) -> None:
-        self.loop, self.settings, self.ledger = loop, settings, ledger
-        self.on_message: Callable[[Peer, Message], None] = lambda peer, message: None
-        self.on_lost: Callable[[Peer], None] = lambda peer: None
-        self.me = Peer(me, Link(duties.obey), warm=True)
+    def __init__(self, clock: Clock, settings: Settings, me: Node, service: NodeService) -> None:
+        self.clock, self.settings, self._service = clock, settings, service
+        self.heard: Topic[[Peer, Message]] = Topic()
+        self.lost: Topic[[Peer]] = Topic()
+        self.me = Peer(me, Link(lambda order: service.obey(order, self._hear_own_node)), warm=True)
         self.others: dict[str, Peer] = {}
         self.roster = [self.me]
-        self._duties = duties
-        duties.attach(lambda message: self._hear(self.me, message))
+        self.leaving: list[Peer] = []  # the other nodes that have had a signal
+        self.unrivalled = True  # whether the last attempt had these very nodes, so no other leader has saved a step
+        self._listening = service.to_leader.subscribe(self._hear_own_node)
+
+    @property
+    def ledger(self) -> Ledger:
+        assert self._service.ledger is not None
+        return self._service.ledger
+
+    def _hear_own_node(self, message: Message) -> None:
+        self._hear(self.me, message)
 
     def _hear(self, peer: Peer, message: Message) -> None:
         if isinstance(message, Reply):
             peer.resolve(message)
         else:
-            self.on_message(peer, message)
+            self.heard.emit(peer, message)
 
     def tell_others(self, message: Message) -> None:
         for peer in list(self.others.values()):
             peer.send(message)
 
     def tell_roster(self, message: Message) -> None:
-        """Our own node last, since it obeys before this returns."""
+        """Our own node gets it last, since it obeys before this returns."""
         for peer in sorted(self.roster, key=lambda peer: peer is self.me):
             peer.send(message)
 
     def amend(self, **changes: Any) -> None:
+        """Change the ledger, on this node and on all others."""
         if (ledger := dataclasses.replace(self.ledger, **changes)) != self.ledger:
-            self.ledger = ledger
+            self._service.adopt(ledger)
             self.tell_others(ledger)
 
-    def open_attempt(self) -> bool:
-        """Settle the roster and the ledger's attempt number. False if this node must stop, or no longer leads."""
-        self._duties.warm_up()
-        if not self.loop.signals:
+    def open_attempt(self, from_memory: bool = False) -> bool:
+        """Settle the roster and the ledger's attempt number. False if this node must stop, or no longer leads.
+
+        `from_memory` says that the last attempt's nodes could go on without the storage.
+        """
+        self._service.warm_up()
+        if not self.clock.signals:
             self.amend(attempt=self.ledger.attempt + 1)
-        return not self.loop.signals
+        return not self.clock.signals
 
     @property
     def deposed(self) -> bool:
         return False
 
     def supersede(self) -> None:
-        """The run directory shows a later attempt than ours."""
+        """Give up the lead: the run directory shows a later attempt than ours."""
 
     def record_attempt(self, beginning: Beginning) -> None:
-        """Before any worker starts. One node has no rival to record it for."""
+        """Write down the attempt's checkpoint, before any worker starts. One node has no rival to record it for."""
 
     def evict(self, peer: Peer, reason: str) -> None:
         raise NodeError(reason)
@@ -100,4 +87,5 @@ class Group:
         return []
 
     def can_spare(self, peer: Peer) -> bool:
+        """Whether the job could go on without that node."""
         return False

@@ -1,4 +1,4 @@
-"""What a job needs of its store. `tests/test_stores.py` holds both implementations to it."""
+"""What a job needs of its store. `tests/processes/test_key_value_stores.py` holds both implementations to it."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ class StoreError(Exception):
 
 
 class StoreRefusedError(StoreError):
-    """It answered, and asking again will not help: a certificate or a password is wrong."""
+    """The store answered, and asking again will not help: a certificate or a password is wrong."""
 
 
 class KeyValue(Protocol):

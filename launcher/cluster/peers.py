@@ -4,34 +4,47 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from dataclasses import dataclass, field
 
 from safelaunch.messages import Message
 
+from ..protocol.membership import Call, Leaving, Ledger, Node, Reply, Warm
 from .network import Link
-from .protocol import Call, Ledger, Node, Reply
 
 
-@dataclass(eq=False)
 class Peer:
-    node: Node
-    link: Link | None = None  # None: a member of an inherited attempt that has yet to call
-    warm: bool = False
-    leaving: int | None = None  # the signal
-    lost: str | None = None
-    silent: bool = False
-    missed_since: float | None = None  # by an heir, before its term began
-    offer: Ledger | None = None  # the one that it came with
-    on_lost: Callable[[Peer], None] = lambda _: None
-    _calls: dict[int, Future[Message | None]] = field(default_factory=dict)
-    _last_call: int = 0
+    def __init__(
+        self,
+        node: Node,
+        link: Link | None = None,
+        warm: bool = False,
+        missed_since: float | None = None,
+        on_lost: Callable[[Peer], None] = lambda _: None,
+    ) -> None:
+        """A node of an inherited attempt has no link until it calls, and has been missed since the old leader was."""
+        self.node, self.link, self.warm, self.missed_since = node, link, warm, missed_since
+        self.offer: Ledger | None = None  # the ledger that it came with
+        self.leaving: int | None = None  # the signal that it has had
+        self.lost: str | None = None  # how
+        self.silent = False  # it is lost, but may live beyond our reach
+        self._on_lost = on_lost
+        self._calls: dict[int, Future[Message | None]] = {}
+        self._last_call = 0
+
+    def connect(self, link: Link, offer: Ledger | None) -> None:
+        self.link, self.offer, self.missed_since = link, offer, None
+
+    def note(self, news: Warm | Leaving) -> None:
+        if isinstance(news, Warm):
+            self.warm = True
+        else:
+            self.leaving = news.signal
 
     def send(self, message: Message) -> None:
         if self.link is not None and self.lost is None:
             self.link.send(message)
 
     def call(self, request: Message) -> Future[Message | None]:
-        """The result is None if the node is lost first."""
+        """Ask the node. The result is None if it is lost first, or has no workers."""
         future: Future[Message | None] = Future()
         if self.link is None or self.lost is not None:
             future.set_result(None)
@@ -52,4 +65,4 @@ class Peer:
                 self.link.close()
             while self._calls:
                 self._calls.popitem()[1].set_result(None)
-            self.on_lost(self)
+            self._on_lost(self)

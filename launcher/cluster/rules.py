@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 
-from .protocol import Claim, Node
+from ..protocol.membership import Claim, Node
 from .settings import Settings
 
 HEIRS = 4  # each keeps a copy of the evidence on every rank
@@ -35,10 +35,12 @@ def pick(candidates: Sequence[Node], settings: Settings, world_size: int | None)
         by_rank = {node.node_rank: node for node in reversed(candidates)}
         roster = [by_rank[rank] for rank in range(settings.most) if rank in by_rank]
     else:
+        ranks = 0
         for node in candidates:
-            fits = world_size is None or not roster or ranks_of(roster) + node.ranks <= world_size
+            fits = world_size is None or not roster or ranks + node.ranks <= world_size
             if len(roster) < settings.most and fits:
                 roster.append(node)
+                ranks += node.ranks
     enough = len(roster) >= settings.least and world_size in (None, ranks_of(roster))
     return roster if enough else None
 

@@ -40,7 +40,7 @@ def serve(address: str, port: int) -> TCPStore:
 
 
 class TcpKeyValue:
-    """It has no leases. A holder counts up a second key, and each reader times that count on its own clock."""
+    """A `TCPStore` has no leases, so a holder counts up a second key, which each reader times on its own clock."""
 
     def __init__(self, endpoint: Endpoint, is_host: bool | None, local_only: bool = True) -> None:
         """With `is_host` None, we serve the store if its name is ours and nobody else does.
@@ -87,7 +87,7 @@ class TcpKeyValue:
             self.try_to_serve()
 
     def _call(self, work: Callable[[TCPStore], T]) -> T:
-        """A client waits for ever for a host that has vanished, so each call gets a thread that can be left behind."""
+        """Make a request on a thread that can be left behind: torch waits for ever for a host that has vanished."""
         with self._lock:
             if self._canary is not None and _hung_up(self._canary):
                 self.close()

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import DamagedError
+from safelaunch.still_files import retire
+from safelaunch.storage import FILE_SYSTEM
 from safelaunch.text import size
 
-from ..history import History
-from ..store import reading
+from ..storage.history import History, Past
+from ..storage.pins import Pinned, Pins
+from ..storage.retention import CUT_OFF
+
+_CAUSES = {"flag": "--resume-from", "rewind": "a Rewind", "nonfinite": "weights that were not finite"}
 
 
 @dataclass(frozen=True)
@@ -26,37 +33,64 @@ class Row:
     exact: bool | None = None
     bytes: int | None = None
     created: str | None = None
+    pinned: bool = False
+    milestone: bool = False  # and not released
+    abandoned_by: str | None = None  # the cause of a `Turn`, or "cut off"
+
+    @property
+    def kept(self) -> str | None:
+        """Why it is never pruned."""
+        if self.pinned or self.milestone:
+            return "pinned" if self.pinned else "milestone"
+        return "left behind" if self.abandoned_by == "flag" else None
 
 
-def _describe(folder: ckpt.Folder, verify: bool, history: History) -> Row | None:
-    head = folder.name, folder.step, folder.attempt
+def _read(folder: ckpt.Folder, verify: bool) -> ckpt.Manifest | None:
+    """None if the checkpoint is not published."""
+    if not verify:
+        with contextlib.suppress(DamagedError, FileNotFoundError):  # only then is there a need for the lock
+            return ckpt.read_manifest(folder.path)
+    with FILE_SYSTEM.reading(folder.path):
+        if folder.unpublished():
+            return None
+        return ckpt.verify(folder.path) if verify else ckpt.read_manifest(folder.path)
+
+
+def _describe(folder: ckpt.Folder, verify: bool, past: Past, pins: Pinned) -> Row | None:
+    head, pinned = (folder.name, folder.step, folder.attempt), folder.name in pins.pinned
     try:
-        with reading(folder.path):
-            if folder.never_committed():
-                return Row(*head, "uncommitted", "its save has not finished")
-            found = ckpt.verify(folder.path) if verify else ckpt.read_manifest(folder.path)
+        if (found := _read(folder, verify)) is None:
+            return Row(*head, "uncommitted", "its save has not finished")
     except FileNotFoundError:  # pruned since it was listed
         return None
     except DamagedError as error:
-        return Row(*head, "damaged", str(error))
-    state, problem = "verified" if verify else "committed", None
-    if (attempt := history.passed_over_by(folder)) is not None:
+        if verify:
+            retire(folder.path)
+        return Row(*head, "damaged", str(error), pinned=pinned)
+    state, problem, cause = "verified" if verify else "committed", None, None
+    if (attempt := past.passed_over_by(folder)) is not None:
         state, problem = "abandoned", f"attempt {attempt} went on from an earlier one"
-    return Row(*head, state, problem, found.world_size, found.reason, found.exact, found.nbytes, found.created)
+        cause = turn.cause if (turn := past.turn_of(folder)) is not None else CUT_OFF
+    row = Row(*head, state, problem, found.world_size, found.reason, found.exact, found.nbytes, found.created)
+    milestone = found.milestone and folder.name not in pins.released
+    return dataclasses.replace(row, pinned=pinned, milestone=milestone, abandoned_by=cause)
 
 
 def rows(directory: Path, verify: bool) -> list[Row]:
-    """Newest first."""
-    history = History(directory.parent)
-    return [row for folder in ckpt.list_folders(directory) if (row := _describe(folder, verify, history)) is not None]
+    """A row for each checkpoint, newest first."""
+    past, pins = History(directory.parent).read(), Pins(directory.parent, FILE_SYSTEM).read()
+    found = (_describe(folder, verify, past, pins) for folder in ckpt.list_folders(directory))
+    return [row for row in found if row is not None]
 
 
 def table_rows(found: Iterable[Row]) -> list[tuple[str, ...]]:
-    table: list[tuple[str, ...]] = [("name", "step", "attempt", "ranks", "size", "reason", "exact", "state")]
+    table: list[tuple[str, ...]] = [("name", "step", "attempt", "ranks", "size", "reason", "exact", "kept", "state")]
     for row in found:
         details = ("-",) * 4
         if row.bytes is not None:
             details = str(row.world_size), size(row.bytes), str(row.reason), "yes" if row.exact else "no"
         state = f"{row.state}: {row.problem}" if row.problem else row.state
-        table.append((row.name, str(row.step), str(row.attempt), *details, state))
+        if row.abandoned_by in _CAUSES:
+            state += f", for {_CAUSES[row.abandoned_by]}"
+        table.append((row.name, str(row.step), str(row.attempt), *details, row.kept or "-", state))
     return table

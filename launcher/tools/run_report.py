@@ -8,9 +8,9 @@ from pathlib import Path
 
 from safelaunch.text import count, duration, printable, some, table
 
-from ..failures import Failure
-from ..report import root_cause_text
-from ..rundir import is_held
+from ..diagnosis.failures import Failure
+from ..diagnosis.report import root_cause_text
+from ..storage.lock import is_held
 from . import listing, timeline
 from .listing import Row
 from .timeline import AttemptSummary, Event
@@ -95,10 +95,21 @@ def _remarks(events: Sequence[Event], attempts: Sequence[AttemptSummary], live: 
         yield f"It is {events[-1].reason}."
     elif events[-1].event == "job_ended" and not events[-1].reason.startswith("exit status") and events[-1].reason:
         yield f"Its last error: {events[-1].reason}."
+    refused = {found.attempt for found in attempts if found.ending == "refused"}  # and so their turns are undone
+    if turns := [event for event in events if event.event == "went_back" and event.attempt not in refused]:
+        yield _turns_text(turns)
     if cut := [str(found.attempt) for found in attempts if found.ending == "unknown"]:
         yield f"What attempt {some(cut)} did and lost after its last event is not known, and not counted."
     if unread := [str(found.attempt) for found in attempts if found.ending == "failed" and found.root_cause is None]:
         yield f"The failure report of attempt {some(unread)} cannot be read."
+
+
+def _turns_text(turns: Sequence[Event]) -> str:
+    last = turns[-1]
+    left = f", leaving step {last.left_at}" if last.left_at else ""
+    skipped = f", and passed over {count(last.skip_batches, 'batch')}" if last.skip_batches else ""
+    times = f" It has gone back {len(turns)} times in all." if len(turns) > 1 else ""
+    return f"For {last.reason}, attempt {last.attempt} began from step {last.step}{left}{skipped}.{times}"
 
 
 def failure_text(attempt: AttemptSummary) -> str:

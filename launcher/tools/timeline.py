@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import codec
+from safelaunch.storage import FILE_SYSTEM, names_in
 from safelaunch.text import some
 
-from ..failures import Failure
-from ..report import Report
-from ..rundir import read_report
+from ..diagnosis.failures import Failure
+from ..diagnosis.report import Report
+from ..storage.rundir import read_report
 
 PHASES = ("start-up", "training", "redone", "detection", "rescue", "restart")
 
@@ -32,11 +33,13 @@ class Event:
     ranks: tuple[int, ...] = ()
     age: float = 0.0  # of a failure: how long ago it began
     steps_lost: int = 0
+    left_at: int = 0  # of a turn: the step that the run had come to
+    skip_batches: int = 0
     begun: bool = True  # False: its launch has made no attempt, and `attempt` is an earlier launch's
 
 
 @dataclass(frozen=True)
-class Span:
+class Period:
     phase: str
     start: float
     end: float
@@ -55,15 +58,16 @@ class AttemptSummary:
     steps_lost: int
     decision: str
     notes: tuple[str, ...]
-    spans: tuple[Span, ...]
+    spans: tuple[Period, ...]
     saves: tuple[tuple[float, ...], ...]  # the time and the step of each checkpoint
 
 
 def read_events(run_dir: Path) -> list[Event]:
-    """A line that is cut short, as the last of a live log may be, is left out."""
+    """The events of all nodes. A line that is cut short, as the last of a live log may be, is left out."""
     events = []
-    for log in sorted(run_dir.glob("events/*.jsonl")):
-        for line in log.read_bytes().splitlines():
+    names = names_in(FILE_SYSTEM, run_dir / "events")
+    for log in sorted(run_dir / "events" / name for name in names if name.endswith(".jsonl")):
+        for line in FILE_SYSTEM.get(log).splitlines():
             try:
                 event = codec.decode(Event, {**json.loads(line), "node": log.stem})
             except (ValueError, TypeError):
@@ -123,7 +127,9 @@ def _summarize(
         marks.append(("redone", stopped_at - share * (stopped_at - trained_at)))
     if ending is not None:
         goes_on = continued or running or _first(events, "waiting") is not None
-        rescues = [e.time for e in own if e.event in ("checkpoint", "not_saved") and e.node == ending.node]
+        is_held = any(e.event == "rescued" and e.time >= ending.time for e in own)  # then its write delays nothing
+        kinds = ("rescued",) if is_held else ("checkpoint", "not_saved")
+        rescues = [e.time for e in own if e.event in kinds and e.node == ending.node]
         saved_at = max([ending.time, *rescues])
         marks += [("detection", stopped_at), ("rescue", ending.time), ("restart" if goes_on else "rescue", saved_at)]
     return AttemptSummary(
@@ -157,12 +163,12 @@ def _ending(ending: Event | None, events: list[Event], running: bool) -> str:
     return {"failure": "failed", "signal": "stopped", "regroup": "regrouped", "refused": "refused"}[ending.event]
 
 
-def _spans(marks: list[tuple[str, float]], end: float) -> Iterator[Span]:
-    """Times from two hosts may be out of order, and then a span is empty."""
+def _spans(marks: list[tuple[str, float]], end: float) -> Iterator[Period]:
+    """The phases between these marks. Times from two hosts may be out of order, and then a phase is left out."""
     position = marks[0][1]
     for (phase, _), until in zip(marks, [*(at for _, at in marks[1:]), end], strict=True):
         if until > position:
-            yield Span(phase, position, until)
+            yield Period(phase, position, until)
             position = until
 
 

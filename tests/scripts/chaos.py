@@ -1,23 +1,31 @@
 """The soak's workload. It trains until it is stopped, and notes digests of all its state around every step."""
 
+import functools
 import itertools
 import os
 import random
+import re
 import signal
 import sys
 import threading
 import time
 
 import numpy as np
+import planted
 import torch
 import torch.distributed as dist
 import xxhash
-from planted import CONFIG, RANK, shout
+from planted import CONFIG, RANK
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
 
 from safelaunch.handlers import ResumableLoader, protect
+from safelaunch.handlers.control import link
+
+# The attempt's number in the run. The count of restarts begins anew with a launch, and the events may be stalled.
+WELCOME = link.current().welcome
+shout = functools.partial(planted.shout, attempt=int(re.findall(r"attempt-(\d+)", WELCOME.error_file)[-1]))
 
 
 class Planted(BaseException):
@@ -125,9 +133,14 @@ def lightning():
     trainer.fit(module, loader)
 
 
-torch.set_num_threads(1)
-signal.signal(signal.SIGUSR1, raises)
-signal.signal(signal.SIGUSR2, lambda *_: sys.exit(3))
-sys.unraisablehook = again
-shout(pid=os.getpid(), parent=os.getppid())
-lightning() if CONFIG["mode"] == "lightning" else plain()
+def run(workload):
+    torch.set_num_threads(1)
+    signal.signal(signal.SIGUSR1, raises)
+    signal.signal(signal.SIGUSR2, lambda *_: sys.exit(3))
+    sys.unraisablehook = again
+    shout(pid=os.getpid(), parent=os.getppid(), loads=WELCOME.resume and os.path.basename(WELCOME.resume[-1]))
+    workload()
+
+
+if __name__ == "__main__":
+    run(lightning if CONFIG["mode"] == "lightning" else plain)

@@ -5,7 +5,7 @@ import time
 
 import torch
 import torch.distributed as dist
-from planted import CONFIG, RANK, break_writes, digest, point, shout
+from planted import ATTEMPT, CONFIG, RANK, break_writes, digest, point, shout
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
@@ -21,6 +21,8 @@ ranks = dist.get_world_size()
 torch.manual_seed(0)
 data = TensorDataset(torch.arange(CONFIG["samples"]), torch.randn(CONFIG["samples"], 5))
 bare = nn.Sequential(nn.Linear(5, 12), nn.Dropout(0.2), nn.Linear(12, 6), nn.Tanh(), nn.Linear(6, 1))
+if CONFIG.get("frozen"):  # it is right in a later attempt only if it is restored
+    bare.frozen = nn.Parameter(torch.randn(200, 100) + ATTEMPT, requires_grad=False)
 if CONFIG.get("sharded"):
     model = fully_shard(bare, mesh=dist.device_mesh.init_device_mesh("cpu", (ranks,)))
 else:
@@ -33,6 +35,13 @@ common = torch.Generator().manual_seed(0)
 guard = protect(model=model, optimizer=optimizer, loader=loader, own=own, common=common)
 shout(start=(start := guard.step))
 
+
+def note_state():
+    if CONFIG.get("states"):
+        shout(at=guard.step, state=digest([bare, optimizer, common.get_state()]))
+
+
+note_state()
 for epoch in range(loader.epoch, CONFIG.get("epochs", 10**6)):
     for indices, x in loader:
         step = guard.step + 1
@@ -47,6 +56,7 @@ for epoch in range(loader.epoch, CONFIG.get("epochs", 10**6)):
         optimizer.zero_grad()
         point("before_commit", step)
         guard.commit()
+        note_state()
         shout(step=step, done=step - start, ranks=ranks)
     told = torch.tensor(float(os.path.exists("finish") and "epochs" not in CONFIG))
     dist.all_reduce(told)

@@ -81,6 +81,8 @@ STUCK = {how.__name__: how for how in (sleeps, spins, holds_the_gil, is_stopped,
 
 def point(where, step=None):
     kind = due(where, step)
+    if kind == "ask":  # the test's director
+        kind = sys.modules["sitecustomize"].ask(where, step=step, rank=RANK, attempt=ATTEMPT)
     if kind == "exception":
         raise ValueError(f"planted at {where}")
     if kind == "kill":
@@ -134,9 +136,10 @@ def break_writes():
 
     reads = iter(range(1 << 30))
 
-    def planted_read(*arguments):
-        if next(reads) == 4:  # some tensors are in place and others are not
+    def planted_read(descriptor, *arguments):
+        # After a data file's first block and its checksums, some tensors are in place and others are not.
+        if "/__" in os.readlink(f"/proc/self/fd/{descriptor}") and next(reads) == 2:
             point("restore")
-        return preadv(*arguments)
+        return preadv(descriptor, *arguments)
 
     os.write, os.preadv = planted_write, planted_read

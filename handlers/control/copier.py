@@ -1,0 +1,141 @@
+"""Copies this rank's share of the large state into the agent's memory, at the steps that the agent names."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+
+from safelaunch import messages as m
+from safelaunch.tensorfile import aligned
+
+from .snapshot_memory import CommonMemory, Mapped, Source
+
+# The agent answers as soon as every rank has finished the snapshot before. Past this, training matters more.
+ANSWER_SECONDS = 10.0
+
+_Memories = Future[tuple[Mapped, CommonMemory]]
+
+
+class Copier:
+    def __init__(
+        self, send: Callable[[m.Message], None], every: Sequence[int], complete: Callable[[bytes], bytes] = bytes
+    ) -> None:
+        """`complete` adds the appendix to the record of a commit that is copied."""
+        self._send, self._every, self._complete = send, every, complete
+        self._changed = threading.Condition()
+        self._order: tuple[m.Assign, _Memories] | None = None
+        self._skip: tuple[int, int] | None = None
+        self._interrupted = False
+        self._copying = threading.Lock()  # a later order may come while a copy is being made
+        self._source: Source | None = None
+        self._maps: dict[int, tuple[int, Mapped]] = {}  # by side, with the buffer's inode
+        self._common: tuple[int, CommonMemory] | None = None
+        self._mapping: _Memories | None = None  # for the last order
+
+    def follow(self, source: Source | None) -> None:
+        """Take snapshots of this state from now on."""
+        self._source = source
+
+    def assign(self, order: m.Assign, own: int, common: int) -> None:
+        """Accept an order for a snapshot, with the descriptors of its buffers."""
+        before, self._mapping = self._mapping, Future()
+        arguments = order, own, common, before, self._mapping
+        threading.Thread(target=self._map, args=arguments, name="safelaunch-map", daemon=True).start()
+        with self._changed:
+            self._order = order, self._mapping
+            self._changed.notify_all()
+
+    def _map(self, order: m.Assign, own: int, common: int, before: _Memories | None, result: _Memories) -> None:
+        """A new buffer's pages are made now, so that the step does not wait."""
+        try:
+            if before is not None:
+                before.exception()
+            if self._common is None or self._common[0] != os.fstat(common).st_ino:
+                self._common = os.fstat(common).st_ino, CommonMemory(common)
+            if self._maps.get(order.buffer, (None,))[0] != os.fstat(own).st_ino:
+                self._maps[order.buffer] = _, mapped = os.fstat(own).st_ino, Mapped(own)
+                if (source := self._source) is not None and (sizes := _fitting(source, order)) is not None:
+                    with self._copying:
+                        self._common[1].prepare(mapped, sizes, source.guess_still())
+            result.set_result((self._maps[order.buffer][1], self._common[1]))
+        except Exception as error:  # a commit waits for the result, and takes this for a missed snapshot
+            result.set_exception(error)
+        finally:
+            os.close(own)
+            os.close(common)
+
+    def skip(self, order: m.Skip) -> None:
+        with self._changed:
+            self._skip = order.call, order.step
+            self._changed.notify_all()
+
+    def interrupt(self, interrupted: bool) -> None:
+        """While interrupted, a commit does not wait for the agent's answer, since a census waits for the commit."""
+        with self._changed:
+            self._interrupted = interrupted
+            self._changed.notify_all()
+
+    def wanted(self, before: int, step: int) -> bool:
+        return self._order is not None or (bool(self._every) and self._due(before, step) is not None)
+
+    def _due(self, before: int, step: int) -> int | None:
+        return max((due for every in self._every if (due := step // every * every) > before), default=None)
+
+    def at_commit(self, call: int, before: int, step: int, record: bytes) -> bool:
+        """True if it copies `step`, which follows `before`."""
+        began = time.monotonic()
+        with self._changed:
+            if (due := self._due(before, step)) is not None and not self._answered(call, due):
+                self._send(m.Due(call, due))
+                self._changed.wait_for(lambda: self._interrupted or self._answered(call, due), ANSWER_SECONDS)
+            if self._order is None or (self._order[0].call, self._order[0].step) > (call, step):
+                return False
+            (order, mapping), self._order = self._order, None
+        stored, copying, record = None, began, self._complete(record)
+        if order.call == call and order.step > before and self._source is not None and mapping.exception() is None:
+            copying = time.monotonic()
+            stored = self._copy(order, mapping, self._source, record)
+        self._send(m.Copied(order.number, stored, len(record), time.monotonic() - copying))
+        return stored is not None
+
+    def at_rest(self, record: bytes, is_clean: Callable[[], bool]) -> None:
+        """Carry out the last order on the control thread, while the gate is closed and the training thread runs on."""
+        with self._changed:
+            if self._order is None:
+                return
+            (order, mapping), self._order = self._order, None
+        stored, copying = None, time.monotonic()
+        try:
+            if self._source is not None and mapping.exception() is None and is_clean():
+                copying = time.monotonic()
+                copied = self._copy(order, mapping, self._source.aside(is_clean), record)
+                stored = copied if is_clean() else None
+        except Exception:  # a tensor has changed, or a device has failed. The rescue that follows will say which
+            pass
+        finally:
+            self._send(m.Copied(order.number, stored, len(record), time.monotonic() - copying))
+
+    def _copy(self, order: m.Assign, mapping: _Memories, source: Source, record: bytes) -> tuple[m.Stored, ...] | None:
+        own, common = mapping.result()
+        if len(record) > order.nbytes - order.record_at or (sizes := _fitting(source, order)) is None:
+            return None
+        if order.digest:  # first, so that the copy can use them
+            source.announce(order.digest)
+        with self._copying:
+            stored = common.copy(order.buffer, own, sizes, source)
+        own.memory[order.record_at : order.record_at + len(record)] = record
+        return stored
+
+    def _answered(self, call: int, step: int) -> bool:
+        """Whether the agent has decided on this step. A later `Skip` will do: ranks can be an interval apart."""
+        assigned = self._order is not None and (self._order[0].call, self._order[0].step) == (call, step)
+        return assigned or (self._skip is not None and self._skip >= (call, step))
+
+
+def _fitting(source: Source, order: m.Assign) -> dict[str, int] | None:
+    """The sizes of the order's pieces. None if they are gone, or do not fit."""
+    sizes = source.sizes(order.keys)
+    return sizes if sizes is not None and sum(map(aligned, sizes.values())) <= order.record_at else None

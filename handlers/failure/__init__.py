@@ -1,0 +1,1 @@
+"""Catching what goes wrong in a worker."""

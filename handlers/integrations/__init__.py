@@ -1,0 +1,1 @@
+"""One folder for each framework, behind the interface in `safelaunch.frameworks`."""

@@ -1,0 +1,1 @@
+"""DeepSpeed: the slots of an engine, under `protect` and under any other framework."""

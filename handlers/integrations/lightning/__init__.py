@@ -1,0 +1,1 @@
+"""Protection for an unchanged Lightning script."""

@@ -1,0 +1,1 @@
+"""Protection for an unchanged script that trains with the `Trainer` of transformers."""

@@ -1,0 +1,1 @@
+"""How the template learns the modules that the workers import."""

@@ -1,0 +1,1 @@
+"""Which saved call a script resumes, and the check that the resume is exact."""

@@ -1,0 +1,1 @@
+"""One slot for each kind of object that `protect` takes."""

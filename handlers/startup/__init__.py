@@ -1,0 +1,1 @@
+"""The template, and the bootstrap that runs a script in a worker."""

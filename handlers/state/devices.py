@@ -1,0 +1,128 @@
+"""All that we ask of an accelerator, whose work runs behind the host's.
+
+The rules: a rank waits for its device before it counts as updating, and again before a commit counts. A rescue
+copies on a stream of its own, through pinned memory that was allocated in good times, and launches no kernel, because
+the training stream may be stuck behind a collective that will never end.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+import xxhash
+
+from safelaunch.tensors import byte_view, host_memory, is_dense
+
+from .. import torch_adapter
+
+BLOCK_BYTES = 1 << 20  # on the host: small enough to stay in cache from the finiteness check to the write
+STAGING_BYTES = 1 << 25
+
+
+class Devices:
+    def __init__(self) -> None:
+        self._streams: dict[torch.device, Any] = {}
+        self._staging: torch.Tensor | None = None
+        self._staging_free = threading.Lock()
+
+    def is_remote(self, tensor: torch.Tensor) -> bool:
+        return not tensor.is_cpu
+
+    def runtime(self, device: torch.device) -> Any:
+        return torch.get_device_module(device.type)
+
+    def allocate_staging(self) -> torch.Tensor:
+        return torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def copy_to_host(self, host: torch.Tensor, source: torch.Tensor) -> None:
+        host.copy_(source, non_blocking=True)
+
+    def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
+        """Allocate what a rescue of these tensors needs: allocating pinned memory waits for the whole device."""
+        for device in {tensor.device for tensor in tensors if self.is_remote(tensor)} - self._streams.keys():
+            self._streams[device] = self.runtime(device).Stream(device)
+            if self._staging is None:
+                with torch.inference_mode(False):
+                    self._staging = self.allocate_staging()
+
+    def drain(self) -> None:
+        """Wait for the work that this thread has queued, and make sure that no abort released it."""
+        if not self._streams:
+            return
+        for device in self._streams:
+            self.runtime(device).current_stream(device).record_event().synchronize()
+        if (group := torch_adapter.failed_group()) is not None:
+            raise RuntimeError(f"NCCL communicator was aborted in process group {group}; this step is not valid")
+
+    def marker(self, tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
+        """Returns what tells, without waiting, whether their devices have done the work that is queued by now."""
+        if not self._streams:
+            return lambda: True
+        remote = {tensor.device for tensor in tensors if self.is_remote(tensor)} & self._streams.keys()
+        events = [self.runtime(device).current_stream(device).record_event() for device in remote]
+        return lambda: all(event.query() for event in events)
+
+    def can_read(self, tensor: torch.Tensor) -> bool:
+        """Whether `blocks` can read this tensor with the streams that have been prepared."""
+        return not self.is_remote(tensor) or tensor.device in self._streams
+
+    def gather(self, views: Sequence[torch.Tensor]) -> bytes:
+        """The bytes of many views on one device, in one kernel. For the training thread."""
+        host = torch.cat(list(views)).cpu()
+        return bytes(host_memory(host))
+
+    def gather_aside(self, views: Sequence[torch.Tensor]) -> bytes:
+        """The same for a rescue. The views are tiny, so all of them fit in the staging memory."""
+        with self._staging_free:
+            return bytes(host_memory(self._stage(views)))
+
+    def blocks(self, tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+        """The tensor's elements as flat byte tensors on the host, each valid until the next is asked for.
+
+        They come in the order of memory if the tensor is dense, and else as if it were contiguous.
+        """
+        if not is_dense(tensor):
+            stretch = torch.cat([block.clone() for block in self.blocks(byte_view(tensor))])
+            yield byte_view(stretch.view(tensor.dtype).as_strided(tensor.shape, tensor.stride()).contiguous())
+        elif not tensor.numel():
+            return
+        elif not self.is_remote(tensor):
+            view = byte_view(tensor)
+            yield from view.split(BLOCK_BYTES) if len(view) > BLOCK_BYTES else (view,)
+        else:
+            for part in byte_view(tensor).split(STAGING_BYTES):
+                with self._staging_free:
+                    yield from self._stage([part]).split(BLOCK_BYTES)
+
+    def memories(self, tensor: torch.Tensor) -> Iterator[memoryview]:
+        """The memory of each of the `blocks`, with few calls of torch for a plain tensor on the host."""
+        if tensor.is_contiguous() and not self.is_remote(tensor):
+            tensor = tensor.detach()  # which keeps its memory, should the script give the tensor another
+            memory = host_memory(tensor)
+            for start in range(0, len(memory), BLOCK_BYTES):
+                yield memory[start : start + BLOCK_BYTES]
+        else:
+            for block in self.blocks(tensor):
+                yield host_memory(block)
+
+    def digest(self, tensor: torch.Tensor, wide: bool = False) -> str:
+        """A digest of the bytes that `blocks` gives, of 64 bits or else of 128."""
+        digest = xxhash.xxh3_128() if wide else xxhash.xxh3_64()
+        for block in (tensor,) if tensor.is_contiguous() and not self.is_remote(tensor) else self.blocks(tensor):
+            digest.update(host_memory(block))
+        return digest.hexdigest()
+
+    def _stage(self, views: Sequence[torch.Tensor]) -> torch.Tensor:
+        assert self._staging is not None
+        device, used = views[0].device, 0
+        runtime = self.runtime(device)
+        # A new thread's current device is the first, and leaving a stream's block would make a context on that one.
+        with runtime.device(device), runtime.stream(self._streams[device]):
+            for view in views:
+                self.copy_to_host(self._staging[used : used + len(view)], view)
+                used += len(view)
+        self._streams[device].synchronize()
+        return self._staging[:used]

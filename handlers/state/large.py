@@ -1,0 +1,295 @@
+"""Large state: held by reference, watched for changes, and written out on request."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import re
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+import xxhash
+
+from safelaunch.errors import NotFiniteError
+from safelaunch.messages import Piece
+from safelaunch.tensorfile import contiguous_strides
+from safelaunch.tensors import byte_view, dtype_name, host_memory, is_dense, is_finite_memory
+from safelaunch.transfer import note_moved
+
+from ..torch_adapter import is_dtensor, local_offsets, local_part, version_of
+from .devices import Devices
+
+SAMPLE_BYTES = 16
+SMALL_BYTES = 1 << 16
+_THREADED_COPY_BYTES = 1 << 24  # torch uses all the rank's threads, but takes longer to start
+
+_OPTIMIZER_STRIDE = 31  # a prime, so that it meets each kind of tensor that an optimizer keeps for a parameter
+
+_FAMILY = re.compile(r".*?\.state\.\d+(?=\.)|.*(?=\.)|")
+
+_address_of = torch.Tensor.data_ptr
+
+
+class ChangedError(Exception):
+    """The tensor of this key is not what was committed."""
+
+
+def _window_start(tensor: torch.Tensor, length: int) -> int:
+    return (tensor.nbytes - length) // 32 * 16 if is_dense(tensor) else 0
+
+
+class FlatShare(NamedTuple):
+    """Says that a plain, flat tensor is this one of so many equal parts of a whole, as a DTensor would know itself."""
+
+    number: int
+    parts: int
+
+
+def box_of(tensor: torch.Tensor, share: FlatShare | None = None) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The shape of the whole tensor, and where in it this rank's part begins."""
+    if share is None:
+        return tuple(tensor.shape), local_offsets(tensor)
+    return (len(tensor) * share.parts,), (len(tensor) * share.number,)
+
+
+@dataclass(frozen=True)
+class Held:
+    key: str
+    tensor: torch.Tensor
+    # Weights and optimizer tensors must be finite. A buffer may be a mask, and DDP rewrites it with the same values.
+    kind: Literal["weight", "optimizer", "buffer", "other"]
+    share: FlatShare | None = None
+
+
+def is_raw(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is simply a stretch of memory. Sparse, quantized and wrapper tensors are pickled instead."""
+    tensor = local_part(tensor)
+    return (
+        tensor.layout == torch.strided
+        and not (tensor.is_quantized or tensor.is_meta or torch.nn.parameter.is_lazy(tensor))
+        and not hasattr(tensor, "__tensor_flatten__")
+    )
+
+
+def is_large(tensor: torch.Tensor) -> bool:
+    return is_raw(tensor) and (is_dtensor(tensor) or tensor.nbytes > SMALL_BYTES)
+
+
+class Windows:
+    """Reads one stretch of bytes from each of many tensors, in a time that does not depend on their sizes.
+
+    The tensors of each device must be together in the list.
+    """
+
+    def __init__(self, tensors: Sequence[torch.Tensor], devices: Devices, most: int | None) -> None:
+        self._tensors, self._devices, self._most = list(tensors), devices, most
+        self.aim()
+
+    def length(self, tensor: torch.Tensor) -> int:
+        if self._most is None:
+            return tensor.nbytes
+        return min(self._most, tensor.nbytes) if is_dense(tensor) else min(tensor.element_size(), tensor.nbytes)
+
+    def moved(self) -> bool:
+        """Whether any tensor's memory is elsewhere than at the last `aim`, as after `tensor.data = other`."""
+        return list(map(_address_of, self._tensors)) != self._addresses
+
+    def read(self) -> bytes:
+        """The windows' bytes, read on the training thread. The tensors must not have moved."""
+        return b"".join([self._devices.gather(remote) if remote else b"".join(host) for host, remote in self._groups])
+
+    def read_aside(self) -> bytes:
+        """The same bytes for a rescue, without the training stream. Ask `moved` first."""
+        gather = self._devices.gather_aside
+        return b"".join([gather(remote) if remote else b"".join(host) for host, remote in self._groups])
+
+    def aim(self) -> None:
+        self._addresses = list(map(_address_of, self._tensors))
+        self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # or a view could outlive its memory
+        self._devices.prepare(self._tensors)
+        self._groups: list[tuple[list[memoryview], list[torch.Tensor]]] = []
+        for _, group in itertools.groupby(self._tensors, key=lambda tensor: tensor.device):
+            host, remote = [], []
+            for tensor in group:
+                dense, length = is_dense(tensor), self.length(tensor)
+                start = _window_start(tensor, length)
+                if self._devices.is_remote(tensor):
+                    remote.append(byte_view(tensor)[start : start + length])
+                else:
+                    host.append(host_memory(tensor if dense else byte_view(tensor))[start : start + length])
+            self._groups.append((host, remote))
+
+
+class LargeState:
+    def __init__(self, held: Sequence[Held], devices: Devices) -> None:
+        self._devices = devices
+        first: dict[int, Held] = {}
+        aliases: dict[str, list[str]] = {}
+        for item in sorted(held, key=lambda item: str(item.tensor.device)):
+            aliases.setdefault(first.setdefault(id(item.tensor), item).key, []).append(item.key)
+        self._held = {item.key: item for item in first.values()}
+        self._local = {key: local_part(item.tensor) for key, item in self._held.items()}
+        self._windows = Windows(list(self._local.values()), devices, SAMPLE_BYTES)
+        devices.prepare(self._local.values())
+        self._sharded = [(item.tensor, self._local[key]) for key, item in self._held.items() if is_dtensor(item.tensor)]
+        # An update changes an optimizer's tensors throughout, which a sample shows. Inference mode counts no versions.
+        self._versioned = {
+            key: item.tensor
+            for key, item in self._held.items()
+            if item.kind != "optimizer" and not item.tensor.is_inference()
+        }
+        # Each look at a tensor is a cache miss or two. Weights are swapped through `.data` one by one, so a commit
+        # looks at all their addresses. An optimizer's tensors move together if at all, so a few of them will do.
+        few = [key for key, item in self._held.items() if item.kind == "optimizer"][::_OPTIMIZER_STRIDE]
+        others = [key for key, item in self._held.items() if item.kind != "optimizer"]
+        self._watched = [self._local[key] for key in (*others, *few)]
+        self._addresses = list(map(_address_of, self._watched))
+        self._versioned_tensors = list(self._versioned.values())
+        self.versions: list[int] = []  # of the counted pieces, at the last `stamp`
+        self.moves = 0  # how many stamps have found a tensor's memory elsewhere
+        self._samples = b""
+        self.digests: dict[str, str] = {}
+        self.pieces = tuple(self._describe(key, tuple(aliases[key][1:])) for key in self._held)
+        self.by_key = {piece.key: piece for piece in self.pieces}
+        starts = itertools.accumulate((piece.sampled for piece in self.pieces), initial=0)
+        self._sample_at = dict(zip(self.by_key, starts, strict=False))
+        self._elsewhere: tuple[dict[str, torch.Tensor], Windows] | None = None
+
+    def _describe(self, key: str, aliases: tuple[str, ...]) -> Piece:
+        local, (shape, offsets) = self._local[key], box_of(self._held[key].tensor, self._held[key].share)
+        return Piece(
+            key,
+            dtype_name(local.dtype),
+            shape,
+            offsets,
+            tuple(local.shape),
+            local.nbytes,
+            self._windows.length(local),
+            self._held[key].kind in ("weight", "optimizer") and (local.is_floating_point() or local.is_complex()),
+            aliases,
+            key in self._versioned,
+            _FAMILY.findall(key)[0] if self._held[key].kind == "optimizer" else "",
+        )
+
+    def tensors(self) -> dict[str, torch.Tensor]:
+        return {key: item.tensor for key, item in self._held.items()}
+
+    def places(self) -> dict[str, tuple[int, int]]:
+        """The identity and the address of each counted piece's tensor."""
+        return {key: (id(tensor), _address_of(self._local[key])) for key, tensor in self._versioned.items()}
+
+    def untrained(self) -> list[Piece]:
+        """The pieces on the host that get no gradient and are not an optimizer's. Frozen weights come last."""
+        found = [
+            key
+            for key, item in self._held.items()
+            if item.kind != "optimizer" and not item.tensor.requires_grad and not self._devices.is_remote(item.tensor)
+        ]
+        found.sort(key=lambda key: isinstance(self._held[key].tensor, torch.nn.Parameter))
+        return [self.by_key[key] for key in found]
+
+    def stamp(self) -> bytes | None:
+        """Note the present state as the committed one and return its samples. None if `pieces` is out of date."""
+        if self._sharded and any(local_part(whole) is not local for whole, local in self._sharded):
+            return None
+        if (addresses := list(map(_address_of, self._watched))) != self._addresses:
+            self._addresses = addresses
+            if any(
+                (piece.sizes, piece.dtype) != (local.shape, dtype_name(local.dtype))
+                for piece, local in zip(self.pieces, self._local.values(), strict=True)
+            ):
+                return None
+            self._windows.aim()
+            self.moves += 1
+        self.versions = list(map(version_of, self._versioned_tensors))
+        self._samples = self._windows.read()
+        return self._samples
+
+    def changed(self, *, values_only: bool = False) -> str | None:
+        """The key of a tensor that is no longer what `stamp` saw. Safe while the training stream is stuck."""
+        windows = self._windows if self._elsewhere is None else self._elsewhere[1]
+        if windows.moved():
+            return None if values_only else "a tensor's memory"
+        samples, position = windows.read_aside(), 0
+        for piece in self.pieces if samples != self._samples else ():
+            if samples[position : position + piece.sampled] != self._samples[position : position + piece.sampled]:
+                return piece.key
+            position += piece.sampled
+        if values_only:
+            return None
+        for (key, tensor), version in zip(self._versioned.items(), self.versions, strict=True):
+            if version_of(tensor) != version and not self._is_constant_buffer(key):
+                return key
+        return None
+
+    def _is_constant_buffer(self, key: str) -> bool:
+        return self._held[key].kind == "buffer" and self.digests.get(key) == self.digest(key)
+
+    def digest(self, key: str) -> str:
+        return self._devices.digest(self._source(key), wide=True)
+
+    def marks(self) -> dict[str, object]:
+        """For each piece, its sample at the last `stamp`, with a weight's version. DDP moves those of buffers."""
+        samples, at, versions = self._samples, self._sample_at, dict(zip(self._versioned, self.versions, strict=False))
+        return {
+            key: (samples[at[key] : at[key] + piece.sampled], self._held[key].kind == "weight" and versions.get(key))
+            for key, piece in self.by_key.items()
+        }
+
+    def copy(self, key: str, target: memoryview) -> None:
+        """Copy a piece into a snapshot, on the training thread."""
+        tensor = self._source(key)
+        tensor = tensor if is_dense(tensor) else tensor.contiguous()
+        if tensor.is_cpu and tensor.nbytes < _THREADED_COPY_BYTES:
+            target[:] = host_memory(tensor)
+        elif tensor.nbytes:
+            torch.frombuffer(target, dtype=torch.uint8).copy_(byte_view(tensor))
+
+    def strides(self, key: str) -> tuple[int, ...]:
+        tensor = self._local[key]
+        return tensor.stride() if is_dense(tensor) else contiguous_strides(tensor.shape)
+
+    def checked_blocks(
+        self, piece: Piece, scratch: memoryview, to_write: bool = True
+    ) -> Generator[memoryview, None, None]:
+        """The piece's bytes, each block checked in a copy: the main thread runs on, and may swap weights meanwhile.
+
+        Unless they are to be written, they need not be finite, and only a block with some of the sample is copied.
+        """
+        tensor = self._source(piece.key)
+        start, position, sample = _window_start(tensor, piece.sampled), 0, b""
+        for data in self._devices.memories(tensor):
+            window = slice(max(0, start - position), max(0, start + piece.sampled - position))
+            if to_write or data[window]:
+                scratch[: len(data)] = data
+                data = scratch[: len(data)]
+            sample += data[window]
+            position += len(data)
+            if to_write and piece.finite and not is_finite_memory(data, piece.dtype):
+                raise NotFiniteError(piece.key)
+            yield data
+        at = self._sample_at[piece.key]
+        if sample != self._samples[at : at + piece.sampled]:
+            raise ChangedError(piece.key)
+
+    def checked_digest(self, piece: Piece, scratch: memoryview) -> str:
+        """`digest`, for a writer."""
+        digest = xxhash.xxh3_128()
+        with contextlib.closing(self.checked_blocks(piece, scratch, to_write=False)) as blocks:
+            for block in blocks:
+                digest.update(block)
+                note_moved(len(block))
+        return digest.hexdigest()
+
+    def _source(self, key: str) -> torch.Tensor:
+        return self._local[key] if self._elsewhere is None else self._elsewhere[0][key]
+
+    def redirect(self, places: Mapping[int, torch.Tensor] | None) -> None:
+        """The committed values of the tensors with these ids are, for now, in other tensors. None undoes it."""
+        if places is None:
+            self._elsewhere = None
+        else:
+            sources = {key: places.get(id(item.tensor), self._local[key]) for key, item in self._held.items()}
+            self._elsewhere = sources, Windows(list(sources.values()), self._devices, SAMPLE_BYTES)

@@ -1,0 +1,1 @@
+"""Who failed, and why. The leader decides; every node gets the report."""

@@ -1,0 +1,1 @@
+"""What every node does for its own workers, whether it leads or follows."""

@@ -1,0 +1,1 @@
+"""The run directory: publishing checkpoints, choosing one, fencing and pruning."""

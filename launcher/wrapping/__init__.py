@@ -1,0 +1,1 @@
+"""`safelaunch exec`: runs a command with safelaunch wherever it would have used torchrun."""

@@ -1,0 +1,1 @@
+"""Tests that need requirements-hf.txt."""

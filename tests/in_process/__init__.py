@@ -1,0 +1,1 @@
+"""Tests that launch no job."""

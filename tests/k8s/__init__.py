@@ -1,0 +1,1 @@
+"""Tests that need a Kubernetes cluster. Run them with `.ci/kubernetes`."""

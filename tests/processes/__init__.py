@@ -1,0 +1,1 @@
+"""Tests that start real launchers, workers and servers on loopback."""

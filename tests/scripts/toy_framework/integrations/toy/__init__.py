@@ -1,0 +1,1 @@
+"""Protection for the made-up framework."""
