@@ -106,7 +106,7 @@ def idle_share():
 
 
 def main():
-    from restart import last
+    from common import last
 
     share = median(found["seconds"] for found in run("safelaunch", 2, "hangs.py", "tracking")[1]) / STEP_SECONDS
     print(f"tracking: {share:.3%} of a 50 ms step (0.5% {verdict(share <= 0.005)})")

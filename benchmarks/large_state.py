@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from statistics import median
 
-from common import run, stamp, verdict
+from common import await_checkpoints, run, stamp, verdict
 
 ROUNDS, TENSORS, RANKS = 5, 64, 2
 
@@ -37,6 +37,12 @@ def make_model(nbytes):
     return torch.nn.ParameterList(torch.full((nbytes // TENSORS // 4,), float(n)) for n in range(TENSORS))
 
 
+def change(model):
+    """Or the tensors would be linked, and neither written nor copied."""
+    for parameter in model:
+        parameter.data.add_(1)
+
+
 def recovery_workload(nbytes):
     """Each attempt restores, runs the floors, and fails."""
     import atexit
@@ -52,7 +58,9 @@ def recovery_workload(nbytes):
     began = time.monotonic()
     guard = protect(model=model)
     found["restore"] = time.monotonic() - began
+    events = next(Path(os.environ["SAFELAUNCH_RUN_DIR"], "events").iterdir())
     if guard.resumed:
+        await_checkpoints(guard.step)
         folder = checkpoint.list_folders(Path(os.environ["SAFELAUNCH_RUN_DIR"], "checkpoints"))[0].path
         found["disk"] = sum(path.stat().st_size for path in folder.iterdir())
         dist.barrier()
@@ -69,12 +77,12 @@ def recovery_workload(nbytes):
         found["plain_write"] = timed(plain_write)
         os.unlink("plain")
         os.sync()
+    change(model)
     guard.commit()
     dist.barrier()
     before = peak_memory(reset=True)
     atexit.register(lambda: stamp("round", memory=peak_memory() - before, **found))
     if guard.step > ROUNDS:
-        events = next(Path(os.environ["SAFELAUNCH_RUN_DIR"], "events").iterdir())
         stamp("events", events=[json.loads(line) for line in events.read_text().splitlines()])
     else:
         raise ValueError("planted")
@@ -99,6 +107,7 @@ def stall_workload(nbytes):
 
     guard.commit()
     for round in range(ROUNDS + 1):
+        change(model)
         found = {"memory_copy": together(lambda: [to.copy_(tensor) for to, tensor in zip(copies, share, strict=True)])}
         found["stall"] = together(guard.commit)  # an even step, which the interval falls on
         while events.read_text().count('"periodic"') <= round:
@@ -128,13 +137,13 @@ def measure(nbytes):
     stamps = run("safelaunch", RANKS, "large_state.py", "recovery", nbytes, flags=[*off, f"--max-restarts={ROUNDS}"])[1]
     events = next(found["events"] for found in stamps if "events" in found)
     times = {(event["event"], event["attempt"]): event for event in events}
-    rescues = [times["checkpoint", n]["time"] - times["failure", n]["time"] for n in range(ROUNDS)]
-    compare("rescue", median(rescues), "plain write and fsync", middle(stamps, "plain_write"), 1.5)
+    for name, event in (("rescued", "rescued"), ("saved", "checkpoint")):
+        seconds = median(times[event, n]["time"] - times["failure", n]["time"] for n in range(ROUNDS))
+        compare(name, seconds, "plain write and fsync", middle(stamps, "plain_write"), 1.5)
     disk, memory = middle(stamps, "disk") / nbytes, max(found.get("memory", 0) for found in stamps) / 2**20
     print(f"  on disk: {disk:.4f} of one copy (1.05 {verdict(disk <= 1.05)})")
     print(f"  extra memory per worker: {memory:.0f} MiB (256 MiB {verdict(memory <= 256)})")
-    checking = median(times["verified", n]["seconds"] for n in range(ROUNDS))
-    restore = checking + middle([found for found in stamps if "dcp_load" in found], "restore")
+    restore = middle([found for found in stamps if "dcp_load" in found], "restore")
     compare("restore with checksums", restore, "dcp.load", middle(stamps, "dcp_load"), 1)
 
     stamps = run("safelaunch", RANKS, "large_state.py", "stall", nbytes, flags=[*off, "--checkpoint-every=2steps"])[1]

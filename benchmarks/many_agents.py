@@ -15,54 +15,61 @@ from pathlib import Path
 from common import HERE, verdict
 
 from safelaunch.launcher.cluster import addresses, rules
+from safelaunch.launcher.cluster.context import ClusterContext
+from safelaunch.launcher.cluster.election import Election
 from safelaunch.launcher.cluster.etcd_client import EtcdClient
 from safelaunch.launcher.cluster.etcd_store import EtcdKeyValue
-from safelaunch.launcher.cluster.leadership import Place
 from safelaunch.launcher.cluster.membership import Membership
 from safelaunch.launcher.cluster.network import Network
-from safelaunch.launcher.cluster.protocol import Finish, Ledger, Node
-from safelaunch.launcher.cluster.seat import Seat
 from safelaunch.launcher.cluster.settings import Settings
-from safelaunch.launcher.history import Beginning, History
 from safelaunch.launcher.loop import Loop
-from safelaunch.launcher.orders import Start
+from safelaunch.launcher.protocol.membership import Finish, Ledger, Node
+from safelaunch.launcher.protocol.orders import Start
+from safelaunch.launcher.storage.history import Beginning, History
+from safelaunch.launcher.topic import Topic
 
 sys.path.append(str(HERE.parent / "tests"))
-from harness import free_port
-from lab import Etcd
+from support.launching import free_port
+from support.network import EtcdCluster
 
 SIZES = (16, 64, 256)
 
 
 class Agent:
-    """Its duties are to remember which attempt it is in."""
+    """As a node, it only remembers its ledger and which attempt it is in."""
 
     def __init__(self, number, size, endpoints, directory):
-        self.start, self.fail, self.group, self.status = None, False, None, None
+        self.ledger, self.to_leader = None, Topic()
+        self.running, self.fail, self.group, self.status = None, False, None, None
         self.loop, self.history = Loop(None), History(directory)
         listener, settings = addresses.listen("127.0.0.1", 0), Settings(size - 2, size, last_call_seconds=60)
         node = Node(f"{number:08x}", f"host{number}", address="127.0.0.1", port=listener.getsockname()[1], secret="s")
         store = EtcdKeyValue(EtcdClient(endpoints, {}))
-        seat = Seat(self.loop, store, f"jobs/{size}/leader", node.id, settings.node_seconds)
-        place = Place(self.loop, settings, node, {}, seat, "etcd", self, lambda: self.history)
+        election = Election(self.loop, store, f"jobs/{size}/leader", node.id, settings.node_seconds)
+        context = ClusterContext(self.loop, settings, node, {}, election, "etcd", self)
         network = Network(self.loop, listener, settings.node_seconds)
-        membership = Membership(place, network, self.lead, lambda: self.start and self.start.roster)
+        membership = Membership(context, network, self.lead)
         self.thread = threading.Thread(target=membership.run, daemon=True)
         self.thread.start()
 
-    running = property(lambda self: self.start and self.start.attempt)
     busy = False
 
     def found(self, launch):
-        return Ledger(launch, 0, "", -1)
+        self.ledger = Ledger(launch, 0, "", -1)
 
-    def obey(self, message):
-        self.start = message if isinstance(message, Start) else None
+    def adopt(self, ledger):
+        self.ledger = ledger
+
+    def end_attempt(self):
+        self.running = None
+
+    def obey(self, message, reply):
+        self.running = message if isinstance(message, Start) else None
 
     def ignore(self, *arguments):
         pass
 
-    adopt = warm_up = attach = note = ignore
+    warm_up = note = ignore
 
     def lead(self, group):
         while not self.loop.signals and group.open_attempt():
@@ -77,7 +84,7 @@ class Agent:
         return 143 if self.loop.signals else None
 
     def stop(self):
-        self.loop.post(lambda: self.loop.signals.append(15))
+        self.loop.post(lambda: self.loop.request_stop(15))
 
 
 def requests(etcd):
@@ -89,10 +96,15 @@ def measure(etcd, size, directory):
     agents, found = [], {}
 
     def recovery(name, action):
-        attempt, before, began = max([-1, *(agent.running for agent in agents)]), requests(etcd), time.monotonic()
+        attempt, before, began = (
+            max([-1, *(agent.running.attempt for agent in agents)]),
+            requests(etcd),
+            time.monotonic(),
+        )
         action()
         while not all(
-            agent.start and agent.running > attempt and len(agent.start.roster) == len(agents) for agent in agents
+            (start := agent.running) and start.attempt > attempt and len(start.roster) == len(agents)
+            for agent in agents
         ):
             assert time.monotonic() < began + 120, f"{name} did not end"
             time.sleep(0.05)
@@ -120,7 +132,7 @@ def measure(etcd, size, directory):
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    with tempfile.TemporaryDirectory() as root, Etcd(root, [(free_port(), free_port())]) as etcd:
+    with tempfile.TemporaryDirectory() as root, EtcdCluster(root, [(free_port(), free_port())]) as etcd:
         results = {size: measure(etcd, size, Path(tempfile.mkdtemp(dir=root))) for size in SIZES}
     for size, found in results.items():
         print(

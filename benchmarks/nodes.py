@@ -10,8 +10,8 @@ from statistics import median
 from common import HERE, verdict
 
 sys.path.append(str(HERE.parent / "tests"))
-from harness import Job
-from lab import Etcd, Lab
+from support.launching import RunningLauncher
+from support.network import EtcdCluster, VirtualNetwork
 
 FAULTS, PATIENCE = 5, 60
 
@@ -21,9 +21,9 @@ class Run(contextlib.ExitStack):
         super().__init__()
         self.launcher, self.jobs = launcher, {}
         self.directory = Path(self.enter_context(tempfile.TemporaryDirectory(dir=HERE, prefix=".scratch-")))
-        self.lab = self.enter_context(Lab(self.directory / "lab"))
+        self.network = self.enter_context(VirtualNetwork(self.directory / "network"))
         ports = [(2379 + 10 * n, 2380 + 10 * n) for n in range(3)]
-        self.etcd = self.enter_context(Etcd(self.directory, ports, self.lab.switch))
+        self.etcd = self.enter_context(EtcdCluster(self.directory, ports, self.network.switch))
         (self.directory / "stamps").touch()
 
     def start(self, *names):
@@ -32,10 +32,10 @@ class Run(contextlib.ExitStack):
         if self.launcher == "torchrun":
             env["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"  # or its restarts fail
         for name in names:
-            self.lab.publish(name, name)
+            self.network.publish(name, name)
         for name in names:
             arguments = [*flags, HERE / "nodes_model.py", 0.02]
-            job = Job(self.directory, arguments, self.launcher, env, prefix=self.lab.host(name).prefix)
+            job = RunningLauncher(self.directory, arguments, self.launcher, env, prefix=self.network.host(name).prefix)
             self.jobs[name] = self.enter_context(job)
 
     def stamps(self, event, after=0.0):
@@ -59,7 +59,7 @@ class Run(contextlib.ExitStack):
 
     def silent_loss(self, rank):
         host = next(row[2] for row in reversed(self.stamps("first")) if row[3] == rank)
-        self.lab.cut(host)
+        self.network.cut(host)
         began = time.monotonic()
         self.jobs.pop(host).__exit__()
         return (end := self.resumed(2, began)) and end - began

@@ -3,16 +3,15 @@
 from itertools import pairwise
 from statistics import median
 
-from common import run
-from restart import last
+from common import last, run
 
 FAULTS = 25
 # Each phase, the stamp that ends it, and whether that is in the next attempt.
 PHASES = [
     ("", "fault", 0),
     ("the root cause is shown, and all ranks have answered", "failure", 0),
-    ("census, rescue and commit", "checkpoint", 0),
-    ("the workers end, and the checkpoint is verified", "attempt_started", 1),
+    ("the census and the rescue", "rescued", 0),
+    ("the workers end", "attempt_started", 1),
     ("fork and bootstrap", "started", 1),
     ("the script: init_process_group", "group", 1),
     ("the script: data, model and optimizer", "built", 1),

@@ -6,7 +6,7 @@ import sys
 import tempfile
 from statistics import median
 
-from common import HERE, run, verdict
+from common import HERE, last, run, verdict
 
 PEERS, LAUNCHES = ("torchrun", "ft_launcher"), 3
 # Ranks, script, its arguments, and how many faults the peers get. Ours are cheap, so they get at least 7.
@@ -16,10 +16,6 @@ CASES = {
     "Lightning, 2 ranks": (2, "lightning_model.py", (), 5),
     "torch.compile, 2 ranks": (2, "small_model.py", ("compile",), 3),
 }
-
-
-def last(stamps, event, attempt):
-    return max(found["time"] for found in stamps if (found["event"], found["attempt"]) == (event, attempt))
 
 
 def recovery(launcher, ranks=2, script="small_model.py", arguments=(), faults=7):
@@ -62,7 +58,7 @@ if __name__ == "__main__":
         for name, case in CASES.items():
             found = results[name] = {launcher: recovery(launcher, *case) for launcher in ("safelaunch", *PEERS)}
             ratio = min(found[peer] for peer in PEERS) / found["safelaunch"]
-            target = f" (25x {verdict(ratio >= 25)})" if len(results) == 1 else ""
+            target = f" (60x {verdict(ratio >= 60)})" if len(results) == 1 else ""
             print(f"{name}: {json.dumps({key: round(value, 3) for key, value in found.items()})}, {ratio:.1f}x{target}")
     theirs, ours = start("torchrun"), start("safelaunch")
     ratio = theirs / ours
