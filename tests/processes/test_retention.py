@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import shutil
-import signal
 import socket
 
 import pytest
@@ -15,6 +14,7 @@ from support.launching import (
     in_turn,
     launch,
     manifest,
+    stopped,
     train,
     training_arguments,
 )
@@ -87,13 +87,10 @@ def test_a_job_whose_directory_is_deleted_takes_it_again_and_saves(tmp_path, und
 @pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_job_that_finds_another_in_its_directory_saves_beside_it_and_stops(tmp_path, undisturbed, nodes):
     with held(tmp_path, nodes) as (jobs, _):
-        for job in jobs:
-            job.process.send_signal(signal.SIGSTOP)
-        shutil.rmtree(run_dir := tmp_path / "run")
-        RunDirectory(run_dir, pytest.fail, job="the second")
-        before = set(run_dir.rglob("*"))
-        for job in jobs:
-            job.process.send_signal(signal.SIGCONT)
+        with stopped(*(job.process for job in jobs)):
+            shutil.rmtree(run_dir := tmp_path / "run")
+            RunDirectory(run_dir, pytest.fail, job="the second")
+            before = set(run_dir.rglob("*"))
         results = [job.wait() for job in jobs]
     (aside,) = tmp_path.glob("run.displaced-*")
     assert set(run_dir.rglob("*")) == before and steps_of(aside) == [4]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from support.director import DIRECTED, Director
-from support.launching import RunningLauncher, await_exit, fault, in_turn, manifest, train, training_arguments
+from support.launching import RunningLauncher, await_exit, fault, in_turn, manifest, stopped, train, training_arguments
 
 from safelaunch.checkpoint import verify
 from safelaunch.launcher.storage.rundir import RunDirectory
@@ -169,11 +169,10 @@ def test_a_held_checkpoint_is_not_written_into_a_directory_that_another_job_has_
     with written_late(tmp_path, "", faults=faults) as job:
         job.await_output("hanging")
         job.await_event("resumed")
-        job.process.send_signal(signal.SIGSTOP)
-        shutil.rmtree(run_dir := tmp_path / "run")
-        RunDirectory(run_dir, pytest.fail, job="the second")
-        before = set(run_dir.rglob("*"))
-        job.process.send_signal(signal.SIGCONT)
+        with stopped(job.process):
+            shutil.rmtree(run_dir := tmp_path / "run")
+            RunDirectory(run_dir, pytest.fail, job="the second")
+            before = set(run_dir.rglob("*"))
         result = job.wait()
     assert result.status == 143 and set(run_dir.rglob("*")) == before, result
     assert {verify(folder).step for folder in tmp_path.glob("run.displaced-*/checkpoints/*")} == {5}

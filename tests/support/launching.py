@@ -68,6 +68,19 @@ def without_gloo(text):
     return re.sub(rf"(?m)^({greeting})+\n+", "", text) if OLDER_TORCH else text
 
 
+@contextlib.contextmanager
+def stopped(*children):
+    """SIGSTOP only asks: a process's threads run on until the kernel reports that it has stopped."""
+    try:
+        for child in children:
+            child.send_signal(signal.SIGSTOP)
+            os.waitid(os.P_PID, child.pid, os.WSTOPPED)
+        yield
+    finally:
+        for child in children:
+            child.send_signal(signal.SIGCONT)
+
+
 def await_exit(pids, seconds=30):
     deadline = time.monotonic() + seconds
     for pid in pids:

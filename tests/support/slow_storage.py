@@ -9,12 +9,10 @@ The job sees the folder through a FUSE mount in a namespace of its own. The test
 
 import contextlib
 import fcntl
-import os
-import signal
 import subprocess
 
 from .caching_mounts import caching_mount
-from .launching import RunningLauncher
+from .launching import RunningLauncher, stopped
 from .network import Host, need
 
 
@@ -23,17 +21,9 @@ class SlowStorage:
         self.host = hosts[0]  # a command that begins with its `prefix` sees the mount
         self._daemons = daemons
 
-    @contextlib.contextmanager
     def stalled(self):
         """No call on the folder returns, not even a `stat`. A process that has a file open there cannot end."""
-        try:
-            for daemon in self._daemons:
-                daemon.send_signal(signal.SIGSTOP)
-                os.waitid(os.P_PID, daemon.pid, os.WSTOPPED)
-            yield
-        finally:
-            for daemon in self._daemons:
-                daemon.send_signal(signal.SIGCONT)
+        return stopped(*self._daemons)
 
 
 @contextlib.contextmanager
