@@ -13,7 +13,7 @@ from ..leader.rank_state import RankState
 from ..leader.ranks import Everyone, Ranks
 from ..saving.latest import LatestCheckpoint
 from ..saving.outcome import Outcome
-from ..storage.rundir import read_report
+from ..storage.recorder import read_report
 from . import report
 from .diagnoser import ROOT_CAUSE_SECONDS, Diagnosis
 from .failures import Symptoms, judge

@@ -15,7 +15,7 @@ from safelaunch.text import some
 
 from ..diagnosis.failures import Failure
 from ..diagnosis.report import Report
-from ..storage.rundir import read_report
+from ..storage.recorder import read_report
 
 PHASES = ("start-up", "training", "redone", "detection", "rescue", "restart")
 
