@@ -7,6 +7,7 @@ import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from .locations import require_local
 from .transfer import note_moved
 
 _WRITE_BYTES = 1 << 23  # in one call, so that a slow write is seen to move
@@ -86,7 +87,7 @@ def replace_text(path: Path, text: str) -> None:
 
 def replace_bytes(path: Path, data: bytes) -> None:
     """Write so that a reader sees the old file or the new one, never half of one."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+    require_local(path).parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{os.urandom(4).hex()}")  # hosts share process ids
     try:
         temporary.write_bytes(data)

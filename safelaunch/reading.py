@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .errors import StorageError
+from .locations import require_local
 from .messages import Refused
 
 T = TypeVar("T")
@@ -53,6 +54,7 @@ def open_fresh(path: Path, flags: int = os.O_RDONLY) -> int:
     try:
         descriptor = os.open(path, flags)
     except FileNotFoundError:
+        require_local(path)
         if not _is_listed(path):
             raise
         try:

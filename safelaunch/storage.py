@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from .files import SteadyWriter, batches, replace_bytes, sync_directory, write_all
+from .locations import require_local
 from .reading import SteadyFile, is_folder, open_fresh, retried
 
 T = TypeVar("T")
@@ -183,7 +184,7 @@ class FolderStorage(Storage):
         return self._read(folder, read, os.O_RDONLY | os.O_DIRECTORY)
 
     def delete(self, path: Path) -> None:
-        path.unlink(missing_ok=True)
+        require_local(path).unlink(missing_ok=True)
 
     def blocks(self, path: Path) -> Iterator[bytes | memoryview]:
         buffer, position = memoryview(bytearray(_BUFFER_BYTES)), 0
@@ -213,7 +214,7 @@ class FolderStorage(Storage):
             super().link(source, target)
 
     def make_folder(self, folder: Path) -> None:
-        folder.mkdir(exist_ok=True)
+        require_local(folder).mkdir(exist_ok=True)
         sync_directory(folder.parent)
 
     def fill(self, path: Path, data: bytes) -> None:
@@ -223,7 +224,7 @@ class FolderStorage(Storage):
         sync_directory(path.parent)
 
     def begin(self, manifest: Path) -> None:
-        manifest.parent.mkdir(parents=True)
+        require_local(manifest).parent.mkdir(parents=True)
         self.put_if_absent(_mark(manifest))
         # After a power cut, data files must not turn up without the mark that they were never published.
         sync_directory(manifest.parent)
@@ -334,7 +335,7 @@ def _exists_error(path: Path) -> FileExistsError:
 
 @contextlib.contextmanager
 def _opened(path: Path, flags: int) -> Iterator[int]:
-    descriptor = os.open(path, flags, 0o666)
+    descriptor = os.open(require_local(path), flags, 0o666)
     try:
         yield descriptor
     finally:

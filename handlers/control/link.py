@@ -11,7 +11,6 @@ import threading
 import traceback
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from pathlib import Path
 
 from safelaunch import cursor
 from safelaunch import messages as m
@@ -19,6 +18,7 @@ from safelaunch.asking import CopyNow
 from safelaunch.borrowing import Lent
 from safelaunch.channel import Channel
 from safelaunch.journal import JOURNAL_FILES, Journal
+from safelaunch.locations import location
 from safelaunch.text import say
 
 from .. import torch_adapter
@@ -116,7 +116,7 @@ class AgentLink:
     def _report_idle(self, release: m.Release) -> None:
         if release.quiet and (holder := self.protection.holder) is not None and not self.end.failed:
             try:
-                holder.farewell(Path(release.checkpoint) if release.checkpoint else None)
+                holder.farewell(location(release.checkpoint) if release.checkpoint else None)
             except Exception as error:
                 say(f"warning: rank {self.rank} could not finish its files: {type(error).__name__}: {error}")
         self.saves.wait(then_refuse=lambda: release.quiet and not self.end.failed)

@@ -9,6 +9,7 @@ from pathlib import Path
 from safelaunch import messages as m
 from safelaunch.errors import UsageError
 from safelaunch.journal import Journal
+from safelaunch.locations import location
 from safelaunch.memfiles import AgentMemory
 from safelaunch.transfer import MOST_STALLED, REPORT_SECONDS, Moving, Transfer
 
@@ -63,7 +64,7 @@ class Protection:
 
     def checkpoint_for(self, call: int) -> Path | None:
         name = self.welcome.resume[call] if call < len(self.welcome.resume) else None
-        return Path(name) if name is not None else None
+        return location(name) if name is not None else None
 
     def is_newest(self, checkpoint: Path) -> bool:
         return self.welcome.resume[-1:] == (str(checkpoint),)

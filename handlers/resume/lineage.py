@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from safelaunch.locations import location
 from safelaunch.reader import Reader
 from safelaunch.saved import NOTES
 
@@ -34,7 +35,7 @@ class ProtectCall:
 class _Lineage:
     def __init__(self, agent: Protection) -> None:
         self._agent = agent
-        self._checkpoints = [Path(name) if name else None for name in agent.welcome.resume]
+        self._checkpoints = [location(name) if name else None for name in agent.welcome.resume]
         while self._checkpoints and self._checkpoints[-1] is None:  # the job has gone back to that call's beginning
             self._checkpoints.pop()
         self._saved: dict[int, SavedCall] = {}  # by the number that each had first
@@ -97,7 +98,7 @@ class _Lineage:
     def _take_skip(self, number: int, checkpoint: Path | None) -> int:
         """A skip is for the call that resumes the last checkpoint or, in place of one, first starts afresh."""
         resume = self._agent.welcome.resume or (None,)
-        if number < len(resume) - 1 or checkpoint != (resume[-1] and Path(resume[-1])):
+        if number < len(resume) - 1 or checkpoint != (resume[-1] and location(resume[-1])):
             return 0
         batches, self._skip_batches = self._skip_batches, 0
         return batches

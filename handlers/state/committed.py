@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
 
 from safelaunch import messages as m
 from safelaunch.held_share import hold_share
+from safelaunch.locations import location
 from safelaunch.memfiles import AgentMemory
 from safelaunch.share_writer import Item, write_share
 from safelaunch.still_files import Heritage
@@ -62,7 +62,7 @@ class CommittedState:
     @rare_collections()
     def write(self, order: m.Write, memory: AgentMemory) -> m.Written:
         """For a thread other than the training's. The caller must see that the state is still clean afterwards."""
-        large, still, folder = self._state.large, self.still(), Path(order.directory)
+        large, still, folder = self._state.large, self.still(), location(order.directory)
         scratch = memoryview(bytearray(BLOCK_BYTES))
         blocks, path = functools.partial(large.checked_blocks, scratch=scratch), folder / order.file
 

@@ -10,6 +10,7 @@ import xxhash
 
 from safelaunch.checkpoint import MISSING, FileEntry
 from safelaunch.errors import DamagedError
+from safelaunch.locations import location
 from safelaunch.still_files import STILL_FILE, Heritage
 from safelaunch.storage import Storage
 
@@ -19,9 +20,9 @@ from ..saving.shares import cause
 
 def store_files(memory: Storage, storage: Storage, order: StoreFiles) -> FilesStored:
     flaws: dict[str, str] = {}
-    heritage = Heritage(Path(order.folder), order.basis)
+    heritage = Heritage(location(order.folder), order.basis)
     for name, entry in order.files.items():
-        path = Path(order.folder, name)
+        path = location(order.folder) / name
         try:
             if not storage.exists(path) and not (STILL_FILE.fullmatch(name) and heritage.link_whole(name, entry)):
                 with contextlib.suppress(FileExistsError):  # another holder has been quicker

@@ -10,11 +10,11 @@ import mmap
 import os
 import weakref
 from collections.abc import Callable, Generator, Mapping, Sequence
-from pathlib import Path
 
 from safelaunch.checkpoint import DATA_SUFFIX, checksum
 from safelaunch.errors import NotFiniteError
 from safelaunch.held_share import hold_share
+from safelaunch.locations import location
 from safelaunch.memfiles import AgentMemory
 from safelaunch.messages import Assign, Copied, Piece, Stored, Written
 from safelaunch.share_writer import Item, write_share
@@ -109,7 +109,7 @@ class _Flushing:
 
     def __init__(self, order: Flush, buffers: Mapping[int, Sequence[Buffer]], memory: AgentMemory | None) -> None:
         self._order, self._buffers, self._memory = order, buffers, memory
-        self._heritage = Heritage(Path(order.folder), order.basis)
+        self._heritage = Heritage(location(order.folder), order.basis)
 
     def run(self) -> Flushed:
         # Each thread gets this one's context, which says whose transfer it is.
@@ -156,7 +156,7 @@ class _Flushing:
         def digest(piece: Piece) -> str:
             return sources[place(piece)][1].digest or checksum(blocks(piece))
 
-        path, own = Path(order.folder, f"__{portion.rank}_0{DATA_SUFFIX}"), items.pop()
+        path, own = location(order.folder) / f"__{portion.rank}_0{DATA_SUFFIX}", items.pop()
         if self._memory is None:
             return write_share(path, portion.rank, own, blocks, digest, self._heritage)
         return hold_share(path, own, list(itertools.chain(*items)), blocks, digest, order.recipes, self._memory)

@@ -6,9 +6,9 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future
-from pathlib import Path
 
 from safelaunch.checkpoint import flaw_of
+from safelaunch.locations import location
 from safelaunch.messages import Message
 from safelaunch.storage import Storage
 
@@ -46,7 +46,7 @@ class FileCheck:
                 path, entry = self._waiting.popleft()
             except IndexError:
                 return
-            flaw = flaw_of(Path(path), entry, self._storage, self._count)
+            flaw = flaw_of(location(path), entry, self._storage, self._count)
             with self._lock:
                 self._flaws[path] = flaw
 

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from safelaunch import messages as m
 from safelaunch.journal import Record
+from safelaunch.locations import location
 from safelaunch.still_files import SOURCES
 from safelaunch.tensorfile import aligned
 from safelaunch.transfer import why_congested
@@ -93,7 +94,7 @@ class NodeSaving:
                 self._workers.send(rank, self._into_memory(rank, write) if order.held else write)
 
     def _into_memory(self, rank: int, write: m.Write) -> m.Write:
-        self._holding[rank, write.file] = Path(write.directory)
+        self._holding[rank, write.file] = location(write.directory)
         recipes = self._memory.book.recipes(self._writes[rank, write.file][1].pieces, self._alone)
         return dataclasses.replace(write, held=True, recipes=recipes)
 
@@ -167,7 +168,7 @@ class NodeSaving:
         def work() -> orders.Flushed:
             flushed = write()
             for written in flushed.written:
-                book.learn_written(Path(order.folder), written, storage)
+                book.learn_written(location(order.folder), written, storage)
             return flushed
 
         self._transfers.start(order.folder, order.side, work, answer)
@@ -202,6 +203,6 @@ class NodeSaving:
             except OSError as error:
                 reply(orders.SmallWritten(None, cause(error)))
 
-        path = Path(order.folder, order.file)
+        path = location(order.folder) / order.file
         storage = self._memory.storage if order.held else self._access.run.checkpoints.storage
         self._transfers.start(order.folder, order.side, lambda: write_small_file(storage, path, records), answer)

@@ -6,12 +6,12 @@ import dataclasses
 import secrets
 import socket
 from concurrent import futures
-from pathlib import Path
 
 from torch.distributed.launcher.api import LaunchConfig
 
 from safelaunch import drill
 from safelaunch.errors import NodeError, UsageError
+from safelaunch.locations import location
 
 from ..console import Console
 from ..loop import in_thread
@@ -77,7 +77,7 @@ class NodeRun:
         return ledger
 
     def join(self, ledger: Ledger) -> None:
-        theirs, host = Path(ledger.run_dir), socket.gethostname()
+        theirs, host = location(ledger.run_dir), socket.gethostname()
         self.shared = RunDirectory.is_marked(theirs, ledger.launch)
         problem = f"the run directory {theirs} is not on storage that all nodes share: {host} has another"
         if (self._options.run_dir is not None or ledger.protected) and not self.shared:

@@ -12,6 +12,7 @@ from typing import TypeVar
 from safelaunch import checkpoint as ckpt
 from safelaunch.checkpoint import FileEntry, Manifest
 from safelaunch.errors import DamagedError, NodeError, StorageError
+from safelaunch.locations import location
 from safelaunch.still_files import retire
 
 from ..leader.context import LeaderContext
@@ -113,12 +114,12 @@ class _Search:
         with metered(f"checking step {checkpoint.manifest.step}", total, lambda: verification.nbytes):
             verification.run(files, lambda: bool(context.clock.signals) or group.deposed)
         self._peers = [peer for peer in verification.able if peer not in verification.misreaders]
-        self._known.update((files[path], (Path(path), flaw)) for path, flaw in verification.flaws.items())
+        self._known.update((files[path], (location(path), flaw)) for path, flaw in verification.flaws.items())
         for peer, path in verification.misreaders.items():  # its ranks would load those bytes
             reason = f"{peer.node.host} reads wrong bytes from {path}, which another node finds whole"
             send_away(group, context.console, peer, reason)
         if verification.damaged is not None:
-            raise _damage(checkpoint, Path(verification.damaged), verification.flaws[verification.damaged])
+            raise _damage(checkpoint, location(verification.damaged), verification.flaws[verification.damaged])
         if len(verification.flaws) < len(files):
             raise StoppedError
 

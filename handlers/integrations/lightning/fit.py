@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from safelaunch.errors import DamagedError
+from safelaunch.locations import location
 from safelaunch.saved import Saved
 from safelaunch.text import say
 
@@ -270,7 +271,7 @@ class ProtectedFit(Session):
 
     def save_alone(self, path: str, weights_only: bool) -> None:
         if self._answer.checkpoint is not None:
-            self._export(Path(self._answer.checkpoint), path, weights_only)
+            self._export(location(self._answer.checkpoint), path, weights_only)
         elif self._guard is None or not (self._guard.step or self._guard.resumed):
             remark(f"{path} is not written, since no step had been finished")
 
