@@ -33,7 +33,7 @@ from .leader.context import LeaderContext, LeaderSettings
 from .leader.leader import Leader
 from .loop import Loop
 from .metrics import Metrics, serve
-from .node import termination
+from .node import blame, termination
 from .node.local_node import LocalNode
 from .node.processes import ProcessHost
 from .node.recipe_watch import RecipeWatch
@@ -82,7 +82,7 @@ class Agent(torch_adapter.ElasticAgentBase):
     def supervise(self) -> RunResult:
         torch.set_num_threads(1)  # the agent checks snapshots with torch, and the cores are the workers'
         try:
-            with self._file_timer():
+            with self._file_timer(), blame.judging(self._options.torchrun):
                 self.status = self._work_alone() if self._joining is None else self._work_with_others(self._joining)
             self._end_workers()
         except errors.FatalError as error:

@@ -76,9 +76,13 @@ def _launch(argv: Sequence[str]) -> int:
 
 def train(argv: Sequence[str], once_handling_signals: Callable[[], None] = lambda: None) -> int:
     from .agent import Agent
+    from .node import blame
     from .options import parse
 
-    with contextlib.closing(Agent(parse(argv))) as agent:
+    options = parse(argv)
+    with blame.judging(options.torchrun):
+        agent = Agent(options)
+    with contextlib.closing(agent):
         once_handling_signals()
         gc.freeze()  # so that a collection looks only at what the attempts leave behind
         agent.run()

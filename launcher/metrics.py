@@ -13,7 +13,7 @@ from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from typing import Any
 
-from safelaunch.errors import UsageError
+from safelaunch.errors import MachineError
 from safelaunch.messages import Message
 
 from .loop import UNHEALTHY_SECONDS
@@ -144,5 +144,5 @@ def serve(metrics: Metrics, address: str | None, port: int, loop_turned_at: Call
     try:
         server = Server((address or "", port), Handler)
     except OSError as error:
-        raise UsageError(f"--metrics-port: cannot listen on port {port}: {error.strerror}") from error
+        raise MachineError(f"--metrics-port: cannot listen on port {port}: {error.strerror}", error.errno) from error
     threading.Thread(target=server.serve_forever, args=(3600,), name="safelaunch-metrics", daemon=True).start()

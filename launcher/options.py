@@ -21,7 +21,7 @@ from torch.distributed.argparse_util import check_env, env
 from torch.distributed.launcher.api import LaunchConfig
 
 from safelaunch import __version__, command_line
-from safelaunch.errors import UsageError
+from safelaunch.errors import NodeError, UsageError
 from safelaunch.frameworks import frameworks
 from safelaunch.messages import Program
 from safelaunch.text import shorten
@@ -29,6 +29,7 @@ from safelaunch.text import shorten
 from . import SUBCOMMANDS, torch_adapter
 from .cluster.settings import NODE_SECONDS
 from .diagnosis.hangs import Timeout
+from .node import blame
 from .saving.schedule import Interval
 
 _SECONDS = {"": 1, "s": 1, "m": 60, "h": 3600}
@@ -304,8 +305,10 @@ def parse(argv: Sequence[str]) -> Options:
         raise UsageError("--skip-batches needs --resume-from, with the step after which the batches are passed over")
     if isinstance(arguments.resume_from, int) and arguments.run_dir is None:
         raise UsageError("--resume-from with a step needs --run-dir, with the run that has that step")
+    with blame.judging(arguments):
+        program = _program(arguments, tuple(rest))
     return Options(
-        program=_program(arguments, tuple(rest)),
+        program=program,
         run_dir=arguments.run_dir,
         max_restarts=arguments.max_restarts,
         checkpoint_every=arguments.checkpoint_every,
@@ -354,7 +357,7 @@ def _program(arguments: argparse.Namespace, rest: tuple[str, ...]) -> Program:
         if arguments.module:
             raise UsageError("--no-python and --module cannot be used together")
         if shutil.which(target) is None:
-            raise UsageError(f"{target} is not an executable program")
+            raise blame.missing(f"{target} is not an executable program", target)
         return Program("binary", target, rest)
     if arguments.module and not arguments.run_path:
         root = target.partition(".")[0]
@@ -363,7 +366,7 @@ def _program(arguments: argparse.Namespace, rest: tuple[str, ...]) -> Program:
         return Program("module", target, rest)
     if not os.path.exists(target):
         hint = f"; a subcommand comes first, as in `safelaunch {target} ...`" if target in SUBCOMMANDS else ""
-        raise UsageError(f"the script {target} does not exist{hint}")
+        raise blame.missing(f"the script {target} does not exist{hint}", target)
     if not os.access(target, os.R_OK):
         raise UsageError(f"the script {target} cannot be read")
     return Program("run_path" if arguments.run_path else "script", target, rest)
@@ -401,6 +404,10 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
     try:
         config = torch_adapter.launch_config(arguments)
     except (ValueError, RuntimeError, AssertionError, OSError) as error:
+        if (kind := arguments.nproc_per_node) in ("gpu", "xpu") and "is not available" in str(error):
+            if torch_adapter.is_built_for(kind):
+                raise NodeError(f"--nproc-per-node={kind}: this node has no device whose driver works") from error
+            raise UsageError(f"--nproc-per-node={kind}: this build of torch supports no such device") from error
         raise UsageError(f"bad flag: {error}") from error
     config.log_line_prefix_template = arguments.log_line_prefix_template or config.log_line_prefix_template
     _check_durations(config, arguments)

@@ -107,6 +107,11 @@ def _quiet(logger: logging.Logger) -> Iterator[None]:
         logger.setLevel(level)
 
 
+def is_built_for(kind: str) -> bool:
+    """Whether torch could use a `gpu` or an `xpu`, on a machine that had one."""
+    return bool(torch.backends.cuda.is_built() if kind == "gpu" else getattr(torch.version, "xpu", None))
+
+
 def rendezvous_backends() -> list[str]:
     return sorted(rendezvous_handler_registry._registry)
 

@@ -20,6 +20,15 @@ class UsageError(FatalError):
     status = BAD_USAGE
 
 
+class MachineError(UsageError):
+    """This machine rules the command line out, and others may not. `launcher/node/blame.py` judges which is wrong."""
+
+    def __init__(self, text: str, code: int | None = None, path: str | None = None) -> None:
+        """`code` is the system's error number, and `path` the file or folder that a flag names."""
+        super().__init__(text)
+        self.code, self.path = code, path
+
+
 class NodeError(FatalError):
     """This machine cannot go on, though another one could."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import errno
 import json
 import os
 import re
@@ -10,7 +11,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safelaunch.errors import UsageError
+from safelaunch.errors import MachineError, UsageError
 
 from .keyvalue import StoreError, StoreRefusedError
 from .settings import endpoints
@@ -41,7 +42,8 @@ def _file(conf: Mapping[str, Any], *keys: str) -> str | None:
     for key in keys:
         if key in conf:
             if not os.path.isfile(conf[key]) or not os.access(conf[key], os.R_OK):
-                raise UsageError(f"--rdzv-conf: {key}={conf[key]} is not a file that can be read")
+                code = None if os.path.exists(conf[key]) else errno.ENOENT
+                raise MachineError(f"--rdzv-conf: {key}={conf[key]} is not a file that can be read", code, conf[key])
             return str(conf[key])
     return None
 

@@ -11,7 +11,7 @@ from concurrent.futures import Future
 from torch.distributed.launcher.api import LaunchConfig
 
 from safelaunch import __version__
-from safelaunch.errors import UsageError
+from safelaunch.errors import MachineError, UsageError
 from safelaunch.text import say
 
 from ..loop import Loop
@@ -114,7 +114,9 @@ class Joining:
         try:
             return store.try_to_serve()
         except StoreError as error:
-            raise UsageError(f"cannot use {self.store_name}: {error}") from error
+            raise MachineError(
+                f"cannot use {self.store_name}: {error}", getattr(error.__cause__, "errno", None)
+            ) from error
 
     def _address(self, loop: Loop) -> str | None:
         """The address to give to peers. This may wait, since the store's name may not resolve until its pod is up."""
@@ -138,7 +140,7 @@ def _listen(address: str, port: int | None) -> socket.socket:
     try:
         return addresses.listen(address, port or 0)
     except OSError as error:
-        raise UsageError(f"cannot listen on port {port or 0}: {error.strerror}") from error
+        raise MachineError(f"cannot listen on port {port or 0}: {error.strerror}", error.errno) from error
 
 
 def _ends(loop: Loop, asking: Future[str | None]) -> bool:

@@ -44,7 +44,7 @@ class Leadership(Group):
         self._confirmed: list[Peer] = []  # the roster that the store last showed us to lead
         self._established = inherited is not None
         self._superseded = self.unrivalled = False
-        self._objection: str | None = None
+        self._objection: FatalError | None = None
         self._changes = 0  # of the nodes that could be chosen
         self._wanted: tuple[object, bool, list[Peer]] = (
             None,
@@ -70,7 +70,9 @@ class Leadership(Group):
     def admit(self, link: Link, join: p.Join) -> None:
         if (reason := rules.disagreement(self._context.flags, join.flags, self.me.node, join.node)) is not None:
             outranks = join.ledger is not None and join.ledger.begun and not self._has_begun()
-            link.send(p.Elsewhere() if outranks else p.Refusal(reason))
+            # With the right flags, a node that comes late with another version has been given a newer image.
+            is_version = all(join.flags.get(k) == v for k, v in self._context.flags.items() if k.startswith("--"))
+            link.send(p.Elsewhere() if outranks else p.Refusal(reason, is_version and self._has_begun()))
             link.close()
             self._object(reason)
             return
@@ -101,19 +103,19 @@ class Leadership(Group):
         first = next((q for q in (self.me, *self.others.values()) if q.node.node_rank == peer.node.node_rank), peer)
         if first is not peer and peer.lost is None and first.leaving is None:
             reason = f"{first.node.host} and {peer.node.host} both have --node-rank {peer.node.node_rank}"
-            peer.send(p.Refusal(reason))
+            peer.send(p.Refusal(reason, self._has_begun()))  # its predecessor may be slow to go
             peer.drop("it was refused")
             self._object(reason)
 
     def _has_begun(self) -> bool:
         return self.ledger.begun or any(peer.offer and peer.offer.begun for peer in self.others.values())
 
-    def _object(self, reason: str) -> None:
+    def _object(self, reason: str, of_machine: bool = False) -> None:
         """Act on a misconfigured node. Before the first attempt nobody can say which one is wrong, so all stop."""
         if self._has_begun():
             self._service.note("node_refused", f"warning: a node was turned away: {reason}")
         else:
-            self._objection = reason
+            self._objection = AllNodesError(reason) if of_machine else UsageError(reason)
 
     def _read(self, peer: Peer, link: Link) -> None:
         while link.inbox and peer.lost is None:
@@ -130,7 +132,7 @@ class Leadership(Group):
             else:
                 self.leaving.append(peer)
         elif isinstance(message, p.Objection):
-            self._object(message.reason)
+            self._object(message.reason, message.of_machine)
         else:
             super()._hear(peer, message)
 
@@ -267,7 +269,7 @@ class Leadership(Group):
 
     def _must_stop(self) -> bool:
         if self._objection is not None:
-            raise UsageError(self._objection)
+            raise self._objection
         return bool(self.clock.signals) or self.deposed
 
     def _on_storage(self, work: Callable[[], T], otherwise: T) -> T:

@@ -17,6 +17,7 @@ from .election import Bid
 from .keyvalue import StoreRefusedError
 from .leadership import GATHER_SECONDS, Leadership
 from .network import Link
+from .service import StrayLeaderError
 from .settings import Endpoint
 
 _NEWS_SECONDS = 5.0  # of waiting, after which the user is told for what
@@ -136,7 +137,7 @@ class Membership:
         else:
             link.close()
         if isinstance(answer, p.Refusal):
-            raise UsageError(answer.reason)
+            raise answer.error()
         if isinstance(answer, p.Verdict):
             raise _OverError(answer)
         if interrupted():
@@ -279,14 +280,14 @@ class Membership:
             if message.begun or before is None or not before.begun:  # else the leader is about to take ours
                 try:
                     self._service.adopt(message)
-                except UsageError as error:
-                    link.send(p.Objection(str(error)))
+                except (UsageError, StrayLeaderError) as error:
+                    link.send(p.Objection(str(error), isinstance(error, NodeError)))
                     link.close()
                     self._clock.until(lambda: link.lost, _PARTING_SECONDS)
                     raise
                 self._note_ledger(before, message)
         elif isinstance(message, p.Refusal):
-            raise UsageError(message.reason)
+            raise message.error()
         elif isinstance(message, p.Verdict):
             if self._service.ledger is not None and message.launch == self._service.ledger.launch:
                 raise _OverError(message)

@@ -9,7 +9,7 @@ from torch.distributed import HashStore, TCPStore
 from torch.distributed.elastic.rendezvous import RendezvousHandler, RendezvousInfo, RendezvousStoreInfo
 from torch.distributed.launcher.api import LaunchConfig
 
-from safelaunch.errors import UsageError
+from safelaunch.errors import MachineError, NodeError
 
 from ..protocol.orders import Start
 from . import addresses, tcp_store
@@ -45,8 +45,10 @@ class WorkerStore:
                 next(iter(addresses.own_addresses(host)), host) if self._alone else host, port
             )
         except (OSError, RuntimeError, StoreError) as error:
-            reason = str(error).splitlines()[0]
-            raise UsageError(f"cannot serve the workers' store at {self._endpoint}: {reason}") from error
+            problem = f"cannot serve the workers' store at {self._endpoint}: {str(error).splitlines()[0]}"
+            if self._alone:
+                raise MachineError(problem, getattr(error, "errno", None)) from error
+            raise NodeError(problem) from error  # the agents are listening at that address, so the flags are right
         port = self._store.port
         if not self.shared:
             self._store = None  # rank 0 serves it, on the port that this one found free

@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Protocol
 
+from safelaunch.errors import NodeError
 from safelaunch.messages import Message
 
 from ..protocol.membership import Ledger
 from ..protocol.orders import Start
 from ..storage.history import History
 from ..topic import Topic
+
+
+class StrayLeaderError(NodeError):
+    """The leader lacks the mount that has the run, and would begin it anew."""
 
 
 class NodeService(Protocol):
@@ -37,7 +42,7 @@ class NodeService(Protocol):
         """Begin a new launch, with a ledger of its own."""
 
     def adopt(self, ledger: Ledger) -> None:
-        """Replace the ledger. Raises UsageError if this node cannot take part in that launch."""
+        """Replace the ledger. Raises UsageError or NodeError if this node cannot take part in that launch."""
 
     def warm_up(self) -> None:
         """Wait until workers can start at once."""

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from safelaunch import messages as m
-from safelaunch.errors import SIGNAL_BASE, NodeError
+from safelaunch.errors import SIGNAL_BASE, MachineError, NodeError
 from safelaunch.notes import Noted
 
 from ..bulk.held_copies import HeldCopies
@@ -119,7 +119,10 @@ class LocalNode:
 
     def adopt(self, ledger: Ledger) -> None:
         if self._ledger is None or self._ledger.launch != ledger.launch:
-            self._opening(lambda: self.access.join(ledger))
+            try:
+                self._opening(lambda: self.access.join(ledger))
+            except MachineError as error:  # another node has opened it
+                raise NodeError(str(error)) from error
             self.host.use_seed(ledger.seed)
         self._ledger = ledger
         self.changed.emit()

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 
 from safelaunch import messages as m
-from safelaunch.errors import UsageError
+from safelaunch.errors import NodeError, UsageError
 from safelaunch.journal import Record
 from safelaunch.transfer import Moving
 
@@ -82,6 +82,8 @@ class NodeAttempt:
         try:
             self._workers.spawn()
         except UsageError as error:
+            if self.start.restarts:  # these flags have started workers before, so this machine is what has changed
+                raise NodeError(str(error)) from error
             self._hear(self._ranks[0], m.Refused(str(error)))
 
     def _hear(self, rank: int, message: m.Message) -> None:

@@ -13,6 +13,7 @@ from safelaunch import drill
 from safelaunch.errors import NodeError, UsageError
 from safelaunch.locations import location
 
+from ..cluster.service import StrayLeaderError
 from ..console import Console
 from ..loop import in_thread
 from ..options import Options, launch_config
@@ -81,6 +82,10 @@ class NodeRun:
         self.shared = RunDirectory.is_marked(theirs, ledger.launch)
         problem = f"the run directory {theirs} is not on storage that all nodes share: {host} has another"
         if (self._options.run_dir is not None or ledger.protected) and not self.shared:
+            if ledger.attempt >= 0:  # the run is there, so this node lacks a mount
+                raise NodeError(problem)
+            if self.opened and self.run.last_attempt()[0] >= 0:
+                raise StrayLeaderError(f"{problem}, which holds the run, while the leader's is new")
             raise UsageError(problem)
         if self.shared and not (self.opened and self.run.path == theirs):
             self._open(str(theirs))

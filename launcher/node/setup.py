@@ -11,11 +11,10 @@ from dataclasses import dataclass
 
 from torch.distributed.launcher.api import LaunchConfig
 
-from safelaunch.errors import UsageError
-
 from .. import torch_adapter
 from ..console import Console
 from ..options import Options, python
+from . import blame
 
 EXIT_SECONDS = 1.0  # of --shutdown-timeout, kept for killing the workers
 _PROBE_SECONDS = 60
@@ -67,7 +66,7 @@ def _has_safelaunch(interpreter: str, console: Console) -> bool:
     if interpreter == sys.executable:
         return True
     if shutil.which(interpreter) is None:
-        raise UsageError(f"PYTHON_EXEC names {interpreter}, which is not an executable program")
+        raise blame.missing(f"PYTHON_EXEC names {interpreter}, which is not an executable program", interpreter)
     probe = [interpreter, "-c", "import safelaunch.handlers"]
     try:
         found = subprocess.run(probe, cwd="/", capture_output=True, timeout=_PROBE_SECONDS).returncode == 0

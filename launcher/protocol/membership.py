@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from safelaunch.checkpoint import Folder
+from safelaunch.errors import FatalError, NodeError, UsageError
 from safelaunch.messages import Message
 
 from .turns import Turn
@@ -136,9 +137,10 @@ class Leaving(Message):
 
 @dataclass(frozen=True)
 class Objection(Message):
-    """The node is misconfigured, and exits."""
+    """The node is misconfigured, or finds that the leader's machine is at fault, and exits."""
 
     reason: str
+    of_machine: bool = False  # and not of a flag
 
 
 # From a leader, or from a node that was taken for one. A `Ledger` is the answer that admits.
@@ -147,6 +149,10 @@ class Objection(Message):
 @dataclass(frozen=True)
 class Refusal(Message):
     reason: str
+    of_machine: bool = False  # a replacement with the same flags may be admitted
+
+    def error(self) -> FatalError:
+        return NodeError(self.reason) if self.of_machine else UsageError(self.reason)
 
 
 @dataclass(frozen=True)

@@ -6,13 +6,14 @@ import contextlib
 import errno
 import fcntl
 import os
+import re
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from safelaunch.errors import UsageError
+from safelaunch.errors import NodeError, UsageError
 from safelaunch.reading import open_fresh, retried
 from safelaunch.storage import FolderStorage
 from safelaunch.text import say
@@ -34,6 +35,7 @@ class RunLock:
     def __init__(self, run_dir: Path, job: str | None, on_retaken: Callable[[bool], None]) -> None:
         """`job` names a job of several nodes, whose agents all hold the lock. Raises UsageError if another has it.
 
+        Raises NodeError if that job is not on this machine: a file server keeps the locks of a dead host for a while.
         `on_retaken` is told whether the file was missing, and not just replaced by another agent of the job.
         """
         self.run_dir, self._shared, self._on_retaken = run_dir, job is not None, on_retaken
@@ -48,7 +50,10 @@ class RunLock:
             if not self._take():
                 say(f"warning: {run_dir} does not support locks; make sure that no other job uses it")
         except DisplacedError as error:
-            raise UsageError(f"the run directory {run_dir} is in use by another job ({error.holder})") from None
+            problem = f"the run directory {run_dir} is in use by another job ({error.holder})"
+            if _is_held_here(run_dir / _LOCK, error.holder):
+                raise UsageError(problem) from None
+            raise NodeError(f"{problem} on another machine; if that machine is dead, its lock will lapse") from None
 
     def _take(self) -> bool:
         """False if the file system has no locks."""
@@ -174,6 +179,17 @@ class LockedFolder(FolderStorage):
 
 def _holder(name: bytes) -> str:
     return name.decode(errors="replace").strip() or "unknown"
+
+
+def _is_held_here(path: Path, holder: str) -> bool:
+    """The name alone cannot tell, since a pod that replaces another has the same host name."""
+    if holder.startswith("process ") and not holder.endswith(f" on {socket.gethostname()}"):
+        return False
+    try:
+        inode, locks = path.stat().st_ino, Path("/proc/locks").read_text()
+    except OSError:
+        return False
+    return re.search(rf"FLOCK +\w+ +\w+ +[1-9]\d* +\w+:\w+:{inode} ", locks) is not None
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:

@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from safelaunch.errors import NodeError, StorageError, UsageError
+from safelaunch.errors import MachineError, NodeError, StorageError
 from safelaunch.files import sync_directory, text_bytes
 from safelaunch.storage import FILE_SYSTEM, Storage
 from safelaunch.text import say
@@ -53,7 +53,8 @@ class RunDirectory(Recorder):
             except OSError as error:
                 if error.errno in _PASSING:
                     raise NodeError(f"cannot open the run directory {named}: {error.strerror}") from error
-                raise UsageError(f"the run directory {named} cannot be written: {error.strerror}") from error
+                problem = f"the run directory {named} cannot be written: {error.strerror}"
+                raise MachineError(problem, error.errno, named) from error
         prefix = time.strftime("%Y%m%d-%H%M%S-")
         try:
             os.makedirs(DEFAULT_PARENT, exist_ok=True)
@@ -65,7 +66,8 @@ class RunDirectory(Recorder):
         try:
             fallback = Path(tempfile.mkdtemp(prefix=f"safelaunch-{prefix}"))
         except OSError as error:
-            raise UsageError(f"{problem}, and neither can a temporary folder; name one with --run-dir") from error
+            problem += ", and neither can a temporary folder; name one with --run-dir"
+            raise MachineError(problem, error.errno) from error
         say(f"warning: {problem}; reports go to {fallback}")
         return cls(fallback, warn, f"the script protects its state, but {problem}; name a folder with --run-dir", job)
 
@@ -81,7 +83,7 @@ class RunDirectory(Recorder):
         self.notes.forget_own()
         self._lay_out()
         if self._launch:
-            with contextlib.suppress(UsageError, NodeError):  # only a node that joins later needs it, and will say so
+            with contextlib.suppress(NodeError):  # only a node that joins later needs it, and will say so
                 self.mark(self._launch)
 
     def note_launch(self, launch: str) -> None:
@@ -94,8 +96,8 @@ class RunDirectory(Recorder):
         try:
             self.storage.put(_mark(self.path, launch), text_bytes(text + "\n"))
         except OSError as error:
-            kind = NodeError if error.errno in _PASSING else UsageError
-            raise kind(f"the run directory {self.path} cannot be written: {error.strerror}") from error
+            # It could be written a moment ago, so no flag is to blame.
+            raise NodeError(f"the run directory {self.path} cannot be written: {error.strerror}") from error
 
     @staticmethod
     def is_marked(path: Path, launch: str, storage: Storage = FILE_SYSTEM) -> bool:

@@ -131,3 +131,21 @@ def test_a_misconfigured_newcomer_does_not_disturb_the_job(tmp_path):
         assert listening and all(place.startswith(f"{job.network.host('a').address}:") for place in listening)
         job.finish()
     assert {note["attempt"] for note in job.notes()} == {0}
+
+
+def test_a_node_whose_mount_is_amiss_is_replaced_and_ends_no_job(tmp_path):
+    with MultiNodeJob(tmp_path, "1:3", flags=["--rdzv-conf=last_call_timeout=0"]) as job:
+        job.start("a")
+        job.await_training(0, 1)
+        job.network.host("missing").run(f"mount -t tmpfs none {job.run}")
+        job.network.host("readonly").run(f"mount --bind {job.run} {job.run}; mount -o remount,ro,bind {job.run}")
+        job.start("missing", "readonly")
+        assert "is not on storage that all nodes share" in job.leave("missing", 75).stderr
+        assert "Read-only file system" in job.leave("readonly", 75).stderr
+        job.finish()
+        # A leader that lacks the mount must not begin the run anew.
+        job.flags = ["--nnodes=2", f"--master-addr={job.network.host('missing').address}"]
+        for rank, name in enumerate(["missing", "a"]):
+            job.start(name, flags=[f"--node-rank={rank}"])
+        assert all("while the leader's is new" in result.stderr for result in job.finish(75).values())
+    assert {note["attempt"] for note in job.notes()} == {0}

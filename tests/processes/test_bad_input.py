@@ -1,5 +1,8 @@
 """Each mistake gets one clear message and status 2, and changes nothing."""
 
+import socket
+
+import pytest
 from support.launching import RunningLauncher, launch, write_script
 
 
@@ -23,3 +26,17 @@ def test_only_a_protected_script_needs_a_writable_working_directory(tmp_path):
     protected = launch(tmp_path, write_script(tmp_path, "from safelaunch.handlers import protect; protect()"), env=env)
     assert protected.status == 2 and "name a folder with --run-dir" in protected.stderr
     assert (tmp_path / "safelaunch-runs").read_text() == "in the way"
+
+
+@pytest.mark.slow
+def test_a_port_that_is_taken_is_the_nodes_fault_once_the_run_is_used(tmp_path):
+    script = write_script(tmp_path, "")
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port, common = taken.getsockname()[1], ["--run-dir=run", "--local-addr=127.0.0.1", "--master-addr=127.0.0.1"]
+        for status in (2, 75):
+            for flag in ("metrics-port", "master-port"):
+                result = launch(tmp_path, *common, f"--{flag}={port}", script)
+                assert result.status == status and "Address already in use" in result.stderr
+            launch(tmp_path, *common, script).succeeded()
+        for flag in ("agent-port", "data-port", "master-port"):
+            assert launch(tmp_path, *common, "--run-dir=new", "--nnodes=2", f"--{flag}={port}", script).status == 75
