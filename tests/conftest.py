@@ -14,6 +14,7 @@ os.environ.update(LITDATA_DISABLE_VERSION_CHECK="1", HF_DATASETS_OFFLINE="1", HF
 os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, on cores that other tests need. Launchers do not get it
 pytest.register_assert_rewrite("support.launching")
 
+from support.buckets import CLOUD_VARIABLES, BucketServer  # noqa: E402
 from support.launching import RunningLauncher, inherited_environment, train  # noqa: E402
 from support.preloaded import HUGGING_FACE, PreloadedPython, hugging_face_settings  # noqa: E402
 
@@ -29,6 +30,8 @@ def pytest_xdist_auto_num_workers():
 
 
 def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(CLOUD_VARIABLES)]:
+        del os.environ[name]
     # `nohup` and a shell's background jobs ignore these, and launchers would inherit that. A handler is not inherited.
     for number in (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT):
         if signal.getsignal(number) == signal.SIG_IGN:
@@ -85,3 +88,15 @@ def undisturbed(tmp_path_factory):
             return json.load(cache)
 
     return finals
+
+
+@pytest.fixture(scope="session")
+def bucket_server():
+    with BucketServer() as server:
+        yield server
+
+
+@pytest.fixture
+def bucket(bucket_server, monkeypatch):
+    """A fresh `Place`. This process has its endpoint and keys, and so have the launchers that it starts."""
+    return bucket_server.place().give_to(monkeypatch)
