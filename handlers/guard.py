@@ -356,7 +356,7 @@ class AgentGuard(Guard):
             if isinstance(order, m.Digest):
                 self._inventories.digest(order.serial, order.keys, is_clean)
                 return m.Written(order.file, 0, "", ())
-            written = self._committed.write(order, self._agent.memory)
+            written = self._committed.write(order, self._agent.memory, self._agent.welcome.relay)
         except NotFiniteError as error:
             return m.WriteFailed(order.file, f"{error} is not finite", not_finite=True)
         except ChangedError as error:

@@ -23,7 +23,8 @@ from .free_memory import check_room, free_memory
 from .memfiles import AgentMemory, MemoryFile
 from .messages import Ingredient, Piece, Recipe, Written
 from .share_writer import Blocks, Item, write_files
-from .still_files import SOURCES, Match, place
+from .still_files import Match, for_saving, place
+from .storage import FILE_SYSTEM, Storage
 from .tensorfile import MemoryWriter
 
 # In all, for the former bytes of pieces that have changed. Without them, the rest of their file is stored once more.
@@ -38,6 +39,7 @@ def hold_share(
     digest: Callable[[Piece], str],
     recipes: Sequence[Recipe],
     memory: AgentMemory,
+    storage: Storage = FILE_SYSTEM,
 ) -> Written:
     """As `write_share`. `others` are pieces that this process can read, and that are in other writers' shares.
 
@@ -54,14 +56,17 @@ def hold_share(
         if 2 * sum(part.end - part.start for part in used) < recipe.ingredients[-1].end:
             continue
         changed, began = set(recipe.ingredients).difference(unchanged), time.monotonic()
-        former = _former_bytes(path.parent, recipe, changed, memory, patience)
+        former = _former_bytes(path.parent, recipe, changed, memory, for_saving(storage), patience)
         patience -= time.monotonic() - began
         if former is not None:
             matches |= {part.place: _match(recipe, part, at_hand[part.place]) for part in used}
             if used[0].place in own:
                 memory.take(path.parent.name, recipe.file, _make(path.parent, recipe, at_hand, former, blocks))
     items = [item._replace(still=item.still or name in matches) for name, item in own.items()]
-    create = functools.partial(MemoryWriter, hand=memory.take)
+
+    def create(path: Path, nbytes: int) -> MemoryWriter:
+        return MemoryWriter(path, memory.take)
+
     return write_files(path, items, blocks, lambda item: matches.get(place(item.piece)), create)
 
 
@@ -80,7 +85,7 @@ def _match(recipe: Recipe, part: Ingredient, item: Item) -> Match:
 
 
 def _former_bytes(
-    folder: Path, recipe: Recipe, changed: Collection[Ingredient], memory: AgentMemory, seconds: float
+    folder: Path, recipe: Recipe, changed: Collection[Ingredient], memory: AgentMemory, storage: Storage, seconds: float
 ) -> dict[Ingredient, bytes] | None:
     """What the file has in the place of these pieces. None if neither memory nor the storage gives it in time."""
 
@@ -94,7 +99,7 @@ def _former_bytes(
 
     def read_storage() -> None:
         paths = (folder.with_name(name) / recipe.file for name in recipe.checkpoints)
-        answer.put(next(filter(None, (read(functools.partial(SOURCES.get, path)) for path in paths)), None))
+        answer.put(next(filter(None, (read(functools.partial(storage.get, path)) for path in paths)), None))
 
     if not changed:
         return {}

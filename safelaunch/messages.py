@@ -376,6 +376,8 @@ class Welcome(Message):
     on_nonfinite: str = "warn"
     replay: int | None = None  # up to this step, which was not finite before, every commit reads all of its state
     notes: dict[str, bytes | None] = field(default_factory=dict)  # by path, as earlier workers have `Noted` them
+    run_dir: str = ""  # its location, which in a bucket is not the folder that RUN_DIR_VARIABLE names
+    relay: str = ""  # the address at which the agent serves buckets
 
 
 @dataclass(frozen=True)

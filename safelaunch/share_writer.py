@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Generator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from .still_files import Heritage, Match
 from .tensorfile import FileWriter
 
 LEAST_STILL_BYTES = 1 << 18  # less is not worth a file and a sync
+MOST_STILL_BYTES = 1 << 32  # unless one piece has more. S3 copies no object above 5 GiB in one request
 
 
 class Item(NamedTuple):
@@ -35,7 +37,7 @@ def write_share(
     def take(item: Item) -> Match | None:
         return heritage.take(rank, item.piece, item.strides, digest(item.piece))
 
-    return write_files(path, items, blocks, take, FileWriter)
+    return write_files(path, items, blocks, take, functools.partial(FileWriter, storage=heritage.storage))
 
 
 def write_files(
@@ -43,7 +45,7 @@ def write_files(
     items: Sequence[Item],
     blocks: Blocks,
     take: Callable[[Item], Match | None],
-    create: Callable[[Path], FileWriter],
+    create: Callable[[Path, int], FileWriter],
 ) -> Written:
     """`take` looks for a still piece in the files that the checkpoint can take over."""
     files: dict[str, StillFile] = {}
@@ -66,18 +68,34 @@ def write_files(
             number = numbers.setdefault(name, len(files))
             stored.append(Stored(piece.key, strides, chunk.start, chunk.data, number))
     for some in (proven, unproven):
-        if sum(item.piece.nbytes for item in some) < LEAST_STILL_BYTES:
+        if _nbytes(some) < LEAST_STILL_BYTES:
             moving += some
-        else:
-            new = _write_still(create(path.with_name(still_files.new_name())), some, blocks)
+            continue
+        for batch in _batches(some):
+            new = _write_still(create(path.with_name(still_files.new_name()), _nbytes(batch)), batch, blocks)
             files[new.file] = StillFile(new.file, new.size, new.checksum, new.size, new.table)
             stored += (dataclasses.replace(at, file=len(files)) for at in new.stored)
-    with create(path) as file:
+    with create(path, _nbytes(moving)) as file:
         for piece, strides, _ in moving:
             with contextlib.closing(blocks(piece)) as data:
                 file.add_tensor(piece.key, piece.dtype, piece.sizes, strides, piece.nbytes, data)
         written = file.finish()
     return dataclasses.replace(written, stored=(*written.stored, *stored), still=tuple(files.values()))
+
+
+def _nbytes(items: Sequence[Item]) -> int:
+    return sum(item.piece.nbytes for item in items)
+
+
+def _batches(items: Sequence[Item]) -> list[list[Item]]:
+    batches, room = list[list[Item]](), -1
+    for item in items:
+        if item.piece.nbytes > room:
+            batches.append([])
+            room = MOST_STILL_BYTES
+        batches[-1].append(item)
+        room -= item.piece.nbytes
+    return batches
 
 
 def _write_still(file: FileWriter, items: Sequence[Item], blocks: Blocks) -> Written:

@@ -1,6 +1,6 @@
-"""Still files: the data files for pieces that have not been changing, which later checkpoints take over by hard links.
+"""Still files: the data files for pieces that have not been changing, which later checkpoints take over as clones.
 
-A still file keeps its name in every folder that has it, so a name stands for one copy on the disk. After its pieces
+A still file keeps its name in every folder that has it, so on a disk a name stands for one copy. After its pieces
 comes a label for each, which covers all of the piece's bytes. A writer that computes the same label has proved that the
 file holds what it would write.
 """
@@ -9,12 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import re
 import secrets
 import struct
 import threading
-import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -47,6 +45,11 @@ class _ImpatientStorage(FolderStorage):
 
 
 SOURCES = _ImpatientStorage()
+
+
+def for_saving(storage: Storage) -> Storage:
+    """The same objects, as a save reads earlier checkpoints and writes its data files."""
+    return SOURCES if isinstance(storage, FolderStorage) else storage
 
 
 def new_name() -> str:
@@ -137,8 +140,8 @@ class Match(NamedTuple):
 class _Earlier:
     """A published checkpoint. Its catalog only says where to look, and the labels decide."""
 
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.manifest = folder, read_manifest(folder, SOURCES)
+    def __init__(self, folder: Path, storage: Storage) -> None:
+        self.folder, self.manifest, self._storage = folder, read_manifest(folder, storage), storage
         self._has_any = any(map(STILL_FILE.fullmatch, self.manifest.files))
         self._catalog: CatalogReader | None = None
         self._labels: dict[str, frozenset[bytes]] = {}
@@ -158,14 +161,15 @@ class _Earlier:
         return None
 
     def _chunks(self, rank: int, piece: Piece) -> Iterator[Chunk]:
-        catalog = self._catalog = self._catalog or CatalogReader(self.folder, self.manifest, SOURCES)
+        catalog = self._catalog = self._catalog or CatalogReader(self.folder, self.manifest, self._storage)
         for key in (piece.key, rank_key(rank, piece.key)):
             if catalog.entry(key) is not None:
                 yield from catalog.chunks(key, piece.offsets, piece.sizes)
 
     def _read_labels(self, name: str) -> frozenset[bytes]:
         with contextlib.suppress(*_UNREADABLE):
-            return frozenset(_split_labels(_read_labels(self.folder / name, self.manifest.files[name], SOURCES)[0]))
+            labels, _ = _read_labels(self.folder / name, self.manifest.files[name], self._storage)
+            return frozenset(_split_labels(labels))
         return frozenset()
 
 
@@ -175,8 +179,8 @@ class Heritage:
     Where there are two copies, checkpoints use them in turn, so that one bad sector never takes the newest two.
     """
 
-    def __init__(self, folder: Path, basis: Basis) -> None:
-        self._folder, self._basis = folder, basis
+    def __init__(self, folder: Path, basis: Basis, storage: Storage = FILE_SYSTEM) -> None:
+        self._folder, self._basis, self.storage = folder, basis, for_saving(storage)
         self._lock = threading.Lock()
         self._sources: list[_Earlier] | None = None
         self._linked: dict[tuple[Path, str], bool] = {}
@@ -200,10 +204,10 @@ class Heritage:
         """Link a still file that was made again in memory, if an earlier checkpoint has it and it may be."""
         with self._lock:
             sources = self._sources = self._open() if self._sources is None else self._sources
-            for source in reversed(sources):
-                if source.manifest.files.get(name) == entry:
-                    is_whole = read_recipe(source.folder / name, entry, SOURCES) is not None
-                    return is_whole and self._link(source, name, is_latest=source is sources[-1])
+        for source in reversed(sources):
+            if source.manifest.files.get(name) == entry:
+                is_whole = read_recipe(source.folder / name, entry, self.storage) is not None
+                return is_whole and self._link(source, name, is_latest=source is sources[-1])
         return False
 
     def _open(self) -> list[_Earlier]:
@@ -211,20 +215,20 @@ class Heritage:
         sources, name = list[_Earlier](), self._basis.latest
         with contextlib.suppress(*_UNREADABLE):
             while name is not None and len(sources) < 2:
-                sources.insert(0, _Earlier(self._folder.parent / name))
+                sources.insert(0, _Earlier(self._folder.parent / name, self.storage))
                 name = sources[0].manifest.previous
         return sources
 
     def _link(self, source: _Earlier, name: str, is_latest: bool) -> bool:
-        """Only a hard link will do: the writer has the bytes in memory, which is a better source for a copy."""
+        """Only a clone will do: the writer has the bytes in memory, which is a better source for a copy."""
         path = source.folder / name
         try:
-            if name in source.manifest.spent or SOURCES.exists(_retirement(self._folder, name)):
+            if name in source.manifest.spent or self.storage.exists(_retirement(self._folder, name)):
                 return False
             # A save in a hurry leaves the second copy to a periodic checkpoint, unless none seems to come.
-            if is_latest and time.time() - path.stat().st_mtime > SECOND_COPY_SECONDS * (1 if self._basis.renew else 2):
+            if is_latest and self.storage.shared_for(path) > SECOND_COPY_SECONDS * (1 if self._basis.renew else 2):
                 return False
-            os.link(path, self._folder / name)
+            self.storage.clone(path, self._folder / name)
         except FileExistsError:  # another writer needs it too
             return True
         except OSError:

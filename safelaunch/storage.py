@@ -5,18 +5,22 @@ from __future__ import annotations
 import contextlib
 import errno
 import fcntl
+import functools
 import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from .files import SteadyWriter, batches, replace_bytes, sync_directory, write_all
 from .locations import require_local
+from .range_cache import CachedFile, RangeCache
 from .reading import SteadyFile, is_folder, open_fresh, retried
+from .sinks import FileSink, IteratorSink, Sink
 
 T = TypeVar("T")
+R = TypeVar("R")
 
 MANIFEST_NAME = "manifest.json"
 PARTIAL = ".partial"
@@ -25,6 +29,16 @@ DRAFT_ENDING = r"\.[0-9a-f]{8}\.partial"  # of a file that `put_whole` has yet t
 _RANGE_BYTES = 1 << 23
 _BUFFER_BYTES = 1 << 18
 _NO_LINK = (errno.EXDEV, errno.EPERM, errno.EMLINK, errno.ENOSYS, errno.EOPNOTSUPP)
+
+
+class OpenFile(Protocol):
+    """An object that never changes, for reads straight into the caller's memory."""
+
+    def read_into(self, memory: memoryview, position: int) -> int:
+        """Returns how many bytes were read, which is 0 at the object's end."""
+
+    def close(self) -> None:
+        """Let go of what it holds. It may still be read afterwards."""
 
 
 class Storage(ABC):
@@ -73,6 +87,29 @@ class Storage(ABC):
         """A whole object in bounded memory. Each block is valid only until the next is asked for."""
         for start in range(0, self.size(path), _RANGE_BYTES):
             yield self.get(path, start, _RANGE_BYTES)
+
+    def file(self, path: Path) -> OpenFile:
+        return CachedFile(self._read_ahead, path)
+
+    @functools.cached_property
+    def _read_ahead(self) -> RangeCache:
+        return RangeCache(self.get, self.size)
+
+    def writer(self, path: Path, nbytes: int = 0) -> Sink:
+        """As `put_if_absent`, of about `nbytes`. Its errors may come with any of the sink's calls."""
+        return IteratorSink(functools.partial(self.put_if_absent, path))
+
+    def each(self, work: Callable[[T], R], items: Iterable[T]) -> Sequence[R]:
+        """Do `work`, which uses this storage, for all items: at once, where that is quicker. Raises the first error."""
+        return [work(item) for item in items]
+
+    def clone(self, source: Path, target: Path) -> None:
+        """As `link`, but it raises OSError if the bytes would have to pass through this machine."""
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP), str(source))
+
+    def shared_for(self, path: Path) -> float:
+        """The age in seconds of the stored bytes that a `clone` would share. 0 where a clone is a copy of its own."""
+        return 0.0
 
     def is_same(self, path: Path, other: Path) -> bool:
         """Whether two names are known to stand for the same stored bytes, as they may after `link`."""
@@ -194,8 +231,16 @@ class FolderStorage(Storage):
                 yield buffer[:length]
 
     def file(self, path: Path) -> SteadyFile:
-        """For reads straight into the caller's memory."""
         return SteadyFile(path, self._open, self._retried)
+
+    def writer(self, path: Path, nbytes: int = 0) -> Sink:
+        return FileSink(os.open(require_local(path), os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666))
+
+    def clone(self, source: Path, target: Path) -> None:
+        os.link(source, target)
+
+    def shared_for(self, path: Path) -> float:
+        return time.time() - path.stat().st_mtime
 
     def is_same(self, path: Path, other: Path) -> bool:
         try:

@@ -14,11 +14,13 @@ from pathlib import Path
 
 from .block_sums import FileSums
 from .dcp_format import header
-from .files import SteadyWriter, write_all
+from .files import write_all
 from .free_memory import check_room, free_memory
 from .memfiles import Hand, MemoryFile
 from .messages import Stored, Written
 from .pages import HUGE_BYTES, make_huge_pages
+from .sinks import FileSink, Sink
+from .storage import FILE_SYSTEM, Storage
 
 _BUFFER_BYTES = 1 << 18
 _LOOKS_AT_MEMORY = 64  # a writer looks again when it has taken this fraction of what was free, since others take too
@@ -42,21 +44,22 @@ def aligned(nbytes: int) -> int:
 class FileWriter:
     """Writes a new file, with its checksums. An existing file is never opened."""
 
-    def __init__(self, path: Path) -> None:
-        self._name, self._descriptor = path.name, self._create(path)
+    def __init__(self, path: Path, nbytes: int = 0, storage: Storage = FILE_SYSTEM) -> None:
+        """It will have about `nbytes`."""
+        self._name, self._output = path.name, self._create(path, nbytes, storage)
         self._sums = FileSums()
         self._buffer = bytearray()
-        self._size, self._output = 0, SteadyWriter(self._descriptor)
+        self._size = 0
         self._stored: list[Stored] = []
 
-    def _create(self, path: Path) -> int:
-        return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+    def _create(self, path: Path, nbytes: int, storage: Storage) -> Sink:
+        return storage.writer(path, nbytes)
 
     def __enter__(self) -> FileWriter:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        os.close(self._descriptor)
+        self._output.close()
 
     def add_tensor(
         self,
@@ -86,13 +89,13 @@ class FileWriter:
 
     def finish(self) -> Written:
         self._flush()
-        write_all(self._descriptor, self._sums.finish())
+        self._output.write(self._sums.finish())
         self._keep()
         entry = self._sums.entry
         return Written(self._name, entry.size, entry.checksum, tuple(self._stored), table=entry.table)
 
     def _keep(self) -> None:
-        os.fsync(self._descriptor)
+        self._output.finish()
 
     def _flush(self) -> None:
         buffered, self._buffer = self._buffer, bytearray()
@@ -117,8 +120,9 @@ class MemoryWriter(FileWriter):
         self._huge_until: float = HUGE_BYTES  # a small file gets no huge page
         super().__init__(path)
 
-    def _create(self, path: Path) -> int:
-        return os.dup(self._file.descriptor)
+    def _create(self, path: Path, nbytes: int, storage: Storage) -> Sink:
+        self._descriptor = os.dup(self._file.descriptor)
+        return FileSink(self._descriptor)
 
     def _put(self, data: bytes | bytearray | memoryview) -> None:
         if (unlooked := self._unlooked - len(data)) < 0:

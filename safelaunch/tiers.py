@@ -10,8 +10,8 @@ from typing import NoReturn, Protocol, TypeVar
 from .block_sums import BLOCK_BYTES, SumTable, body_bytes
 from .checkpoint import MANIFEST, MISSING, Manifest, parse_manifest
 from .errors import DamagedError, UsageError
-from .reading import ABSENT, SteadyFile
-from .storage import FILE_SYSTEM, FolderStorage
+from .reading import ABSENT
+from .storage import FILE_SYSTEM, OpenFile, Storage
 
 T = TypeVar("T")
 
@@ -46,9 +46,9 @@ class StorageTier:
 
     _PLACE = "the storage"
 
-    def __init__(self, folder: Path, storage: FolderStorage = FILE_SYSTEM) -> None:
+    def __init__(self, folder: Path, storage: Storage = FILE_SYSTEM) -> None:
         self._folder, self._storage = folder, storage
-        self._files: dict[str, SteadyFile] = {}
+        self._files: dict[str, OpenFile] = {}
 
     def manifests(self) -> Iterator[tuple[str, bytes]]:
         with contextlib.suppress(*ABSENT):

@@ -5,14 +5,16 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 from safelaunch.errors import REPLACE_NODE, StorageError
+from safelaunch.locations import BucketPath
 from safelaunch.messages import Idle, Refused
 from safelaunch.reading import Unreadable
-from safelaunch.storage import FolderStorage
+from safelaunch.relay import RelayedStorage
+from safelaunch.storage import FILE_SYSTEM, FolderStorage, OpenFile, Storage
 
 from . import link
 
@@ -30,19 +32,50 @@ def end_rank(message: Refused) -> None:
         os._exit(REPLACE_NODE)
 
 
+@contextlib.contextmanager
+def _ending_on_errors() -> Iterator[None]:
+    try:
+        yield
+    except StorageError as error:
+        end_rank(Unreadable(str(error)))
+        raise
+
+
 class _RestoreStorage(FolderStorage):
     def _retried(self, path: Path, read: Callable[[], T]) -> T:
-        try:
+        with _ending_on_errors():
             return super()._retried(path, read)
-        except StorageError as error:
-            end_rank(Unreadable(str(error)))
-            raise
 
     def _pause(self, seconds: float) -> None:
-        """The other ranks may be waiting for this one, and that is no hang."""
-        agent = link.current()
-        with agent.pulse.long_section() if agent is not None else contextlib.nullcontext():
+        with link.long_section():  # the other ranks may be waiting for this one, and that is no hang
             super()._pause(seconds)
 
 
+class _RestoreBucket(RelayedStorage):
+    def get(self, path: Path, start: int = 0, length: int | None = None) -> bytes:
+        with _ending_on_errors():
+            return super().get(path, start, length)
+
+    def size(self, path: Path) -> int:
+        with _ending_on_errors():
+            return super().size(path)
+
+    def list(self, folder: Path) -> Sequence[str]:
+        with _ending_on_errors():
+            return super().list(folder)
+
+    def read_into(self, file: OpenFile, path: Path, memory: memoryview, position: int) -> int:
+        with _ending_on_errors():
+            return super().read_into(file, path, memory, position)
+
+
 STORAGE: FolderStorage = _RestoreStorage()
+
+
+def storage_for(path: Path, ends_rank: bool = True) -> Storage:
+    """The storage of a location. Without `ends_rank`, a read that keeps failing raises StorageError."""
+    if not isinstance(path, BucketPath):
+        return STORAGE if ends_rank else FILE_SYSTEM
+    agent = link.current()
+    address = agent.welcome.relay if agent is not None else ""
+    return (_RestoreBucket if ends_rank else RelayedStorage)(address, link.long_section)

@@ -7,17 +7,17 @@ from typing import NoReturn
 
 from safelaunch.borrowing import NotWhole
 from safelaunch.reader import Reader
-from safelaunch.storage import FILE_SYSTEM, FolderStorage
+from safelaunch.storage import Storage
 from safelaunch.tiers import CheckpointFiles, StorageTier, Tier
 
 from . import link
 from .memory_tiers import AgentTier, PeerTier
 from .remarks import remark
-from .restore_storage import STORAGE, end_rank
+from .restore_storage import end_rank, storage_for
 
 
 class _WorkerFiles(CheckpointFiles):
-    def __init__(self, folder: Path, storage: FolderStorage) -> None:
+    def __init__(self, folder: Path, storage: Storage) -> None:
         tiers = list[Tier]()
         if (agent := link.current()) is not None:
             tiers.append(own := AgentTier(agent.borrower, folder.name))
@@ -40,9 +40,9 @@ class _RestoreFiles(_WorkerFiles):
 
 def to_restore(checkpoint: Path, rank: int) -> Reader:
     """If it cannot be read whole, the rank tells its agent and never returns to the script."""
-    return Reader(_RestoreFiles(checkpoint, STORAGE), rank)
+    return Reader(_RestoreFiles(checkpoint, storage_for(checkpoint)), rank)
 
 
 def to_export(checkpoint: Path, rank: int) -> Reader:
     """Its reads raise DamagedError and StorageError."""
-    return Reader(_WorkerFiles(checkpoint, FILE_SYSTEM), rank)
+    return Reader(_WorkerFiles(checkpoint, storage_for(checkpoint, ends_rank=False)), rank)

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Sequence
 
 from safelaunch import messages as m
 from safelaunch.held_share import hold_share
-from safelaunch.locations import location
+from safelaunch.locations import BucketPath, location
 from safelaunch.memfiles import AgentMemory
+from safelaunch.relay import RelayedStorage
 from safelaunch.share_writer import Item, write_share
 from safelaunch.still_files import Heritage
+from safelaunch.storage import FILE_SYSTEM
 
 from ..gc_pause import rare_collections
 from .devices import BLOCK_BYTES
@@ -60,9 +62,10 @@ class CommittedState:
         return _Aside(self, is_clean)
 
     @rare_collections()
-    def write(self, order: m.Write, memory: AgentMemory) -> m.Written:
+    def write(self, order: m.Write, memory: AgentMemory, relay: str) -> m.Written:
         """For a thread other than the training's. The caller must see that the state is still clean afterwards."""
         large, still, folder = self._state.large, self.still(), location(order.directory)
+        storage = RelayedStorage(relay) if isinstance(folder, BucketPath) else FILE_SYSTEM
         scratch = memoryview(bytearray(BLOCK_BYTES))
         blocks, path = functools.partial(large.checked_blocks, scratch=scratch), folder / order.file
 
@@ -73,9 +76,10 @@ class CommittedState:
             return self._inventories.known(piece.key) or large.checked_digest(piece, scratch)
 
         if not order.held:
-            return write_share(path, self._rank, items(order.keys), blocks, digest, Heritage(folder, order.basis))
+            heritage = Heritage(folder, order.basis, storage)
+            return write_share(path, self._rank, items(order.keys), blocks, digest, heritage)
         others = items(large.by_key if order.recipes else ())
-        return hold_share(path, items(order.keys), others, blocks, digest, order.recipes, memory)
+        return hold_share(path, items(order.keys), others, blocks, digest, order.recipes, memory, storage)
 
 
 class _Aside(CommittedState):

@@ -22,9 +22,9 @@ class RecipeBook:
         self._lock = threading.Lock()
         self._known: dict[str, dict[str, Recipe]] = {}  # by checkpoint, oldest first, and by file
 
-    def learn(self, folder: Path, files: Mapping[str, FileEntry]) -> None:
+    def learn(self, folder: Path, files: Mapping[str, FileEntry], storage: Storage = SOURCES) -> None:
         """Take in all the still files of a checkpoint on the storage, as every node does."""
-        self._learn(folder, files, SOURCES, common=True)
+        self._learn(folder, files, storage, common=True)
 
     def _learn(self, folder: Path, files: Mapping[str, FileEntry], storage: Storage, common: bool) -> None:
         for name, entry in files.items():

@@ -19,18 +19,22 @@ from ..saving.shares import cause
 
 
 def store_files(memory: Storage, storage: Storage, order: StoreFiles) -> FilesStored:
-    flaws: dict[str, str] = {}
-    heritage = Heritage(location(order.folder), order.basis)
-    for name, entry in order.files.items():
-        path = location(order.folder) / name
+    flaws, folder = dict[str, str](), location(order.folder)
+    heritage = Heritage(folder, order.basis, storage)
+
+    def store(name: str) -> None:
+        path, entry = folder / name, order.files[name]
         try:
             if not storage.exists(path) and not (STILL_FILE.fullmatch(name) and heritage.link_whole(name, entry)):
                 with contextlib.suppress(FileExistsError):  # another holder has been quicker
                     storage.put_whole(path, _checked(memory, path, entry))
         except DamagedError as flaw:
             flaws[name] = str(flaw)
-        except OSError as error:
-            return FilesStored(flaws, cause(error))
+
+    try:
+        storage.each(store, order.files)
+    except OSError as error:
+        return FilesStored(dict(flaws), cause(error))
     return FilesStored(flaws)
 
 

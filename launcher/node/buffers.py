@@ -19,6 +19,7 @@ from safelaunch.memfiles import AgentMemory
 from safelaunch.messages import Assign, Copied, Piece, Stored, Written
 from safelaunch.share_writer import Item, write_share
 from safelaunch.still_files import Heritage, place
+from safelaunch.storage import FILE_SYSTEM, Storage
 from safelaunch.tensors import is_finite_memory
 
 from ..loop import in_thread
@@ -94,9 +95,12 @@ class SnapshotBuffers:
             return b""
         return os.pread(self._buffers[order.buffer, rank][0].descriptor, reply.record, order.record_at)
 
-    def writing(self, order: Flush, memory: AgentMemory | None = None) -> Callable[[], Flushed]:
+    def writing(
+        self, order: Flush, memory: AgentMemory | None = None, storage: Storage = FILE_SYSTEM
+    ) -> Callable[[], Flushed]:
         """The work, for another thread. `memory` takes the files if they are to be held."""
-        return _Flushing(order, {p.rank: self._buffers[order.side, p.rank] for p in order.portions}, memory).run
+        buffers = {p.rank: self._buffers[order.side, p.rank] for p in order.portions}
+        return _Flushing(order, buffers, memory, storage).run
 
     def close(self) -> None:
         for buffer in self._all():
@@ -107,9 +111,11 @@ class SnapshotBuffers:
 class _Flushing:
     """Carries out one `Flush`, with a thread for each rank's buffers."""
 
-    def __init__(self, order: Flush, buffers: Mapping[int, Sequence[Buffer]], memory: AgentMemory | None) -> None:
+    def __init__(
+        self, order: Flush, buffers: Mapping[int, Sequence[Buffer]], memory: AgentMemory | None, storage: Storage
+    ) -> None:
         self._order, self._buffers, self._memory = order, buffers, memory
-        self._heritage = Heritage(location(order.folder), order.basis)
+        self._heritage = Heritage(location(order.folder), order.basis, storage)
 
     def run(self) -> Flushed:
         # Each thread gets this one's context, which says whose transfer it is.
@@ -159,4 +165,5 @@ class _Flushing:
         path, own = location(order.folder) / f"__{portion.rank}_0{DATA_SUFFIX}", items.pop()
         if self._memory is None:
             return write_share(path, portion.rank, own, blocks, digest, self._heritage)
-        return hold_share(path, own, list(itertools.chain(*items)), blocks, digest, order.recipes, self._memory)
+        others = list(itertools.chain(*items))
+        return hold_share(path, own, others, blocks, digest, order.recipes, self._memory, self._heritage.storage)

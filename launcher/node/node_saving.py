@@ -10,7 +10,7 @@ from pathlib import Path
 from safelaunch import messages as m
 from safelaunch.journal import Record
 from safelaunch.locations import location
-from safelaunch.still_files import SOURCES
+from safelaunch.still_files import for_saving
 from safelaunch.tensorfile import aligned
 from safelaunch.transfer import why_congested
 
@@ -159,7 +159,8 @@ class NodeSaving:
             files = zip(order.allotments, groupings, flushed.written, strict=flushed.problem is None)
             reply(orders.SharesFlushed(sum_up_files(files), flushed.problem))
 
-        book, storage = self._memory.book, self._memory.storage if order.held else SOURCES
+        book = self._memory.book
+        storage = self._memory.storage if order.held else for_saving(self._access.run.checkpoints.storage)
         recipes = book.recipes(pieces, self._alone) if order.held else ()
         write = self._workers.writing(
             orders.Flush(order.folder, order.side, tuple(portions), order.basis, order.held, recipes)

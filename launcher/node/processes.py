@@ -21,6 +21,7 @@ from safelaunch.checkpoint import MANIFEST
 from safelaunch.errorfile import Traceback, write_if_missing
 from safelaunch.journal import Progress
 from safelaunch.lessons import Imported, Learned
+from safelaunch.locations import BucketPath
 from safelaunch.notes import Noted
 from safelaunch.text import say
 
@@ -38,6 +39,7 @@ from .mirrors import SnapshotMirrors
 from .run_access import NodeRun
 from .setup import WorkerSetup
 from .spawner import KILL_SECONDS, Spawner
+from .storage_relay import StorageRelay
 from .teacher import standby_delay
 from .workers import Workers
 
@@ -85,7 +87,7 @@ class ProcessHost:
         return None if "PYTHONHASHSEED" in os.environ else str(self._seed % _HASH_SEEDS)
 
     def environment(self) -> dict[str, str]:
-        run = {m.RUN_DIR_VARIABLE: str(self.access.run.path)} if self.access.opened else {}
+        run = {m.RUN_DIR_VARIABLE: str(self.access.run.local)} if self.access.opened else {}
         return {**self.setup.environment, **run}
 
     def _template_environment(self) -> dict[str, str]:
@@ -126,6 +128,9 @@ class ProcessWorkers:
         self._host, self._start, self._ranks, self._on_message = host, start, ranks, on_message
         self._workers = Workers(host.loop, ranks, self._welcome, self._hear, host.held.take)
         self._buffers = SnapshotBuffers()
+        self._relay: StorageRelay | None = None
+        if isinstance(host.access.run.path, BucketPath):
+            self._relay = StorageRelay(host.loop, lambda _: host.access.run.storage, len(ranks))
         self.copies = SnapshotMirrors(host.loop, host.channel, self._buffers, start.attempt)
         self._whereabouts = {found.checkpoint: found for found in start.held}
         self._logs: AttemptLogs | None = None
@@ -193,6 +198,8 @@ class ProcessWorkers:
             on_nonfinite=start.on_nonfinite,
             replay=start.replay,
             notes=access.run.notes.for_rank(rank),
+            run_dir=str(access.run.path),
+            relay=self._relay.address if self._relay is not None else "",
         )
 
     def _hear(self, rank: int, message: m.Message) -> None:
@@ -269,7 +276,8 @@ class ProcessWorkers:
         return self._buffers.record(rank, reply)
 
     def writing(self, order: orders.Flush) -> Callable[[], orders.Flushed]:
-        return self.copies.checking(order, self._buffers.writing(order, self._host.held if order.held else None))
+        memory, storage = self._host.held if order.held else None, self._host.access.run.storage
+        return self.copies.checking(order, self._buffers.writing(order, memory, storage))
 
     def note_failures(self, report: Report) -> None:
         run, self.failures = self._host.access.run, {}
@@ -295,4 +303,6 @@ class ProcessWorkers:
         self.copies.clear()
         self._buffers.close()
         self._workers.close()
+        if self._relay is not None:
+            self._relay.close()
         self.closing_logs = self._logs.close(self._tracebacks) if self._logs is not None else None

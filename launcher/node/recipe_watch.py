@@ -7,7 +7,8 @@ from pathlib import Path
 
 from safelaunch.checkpoint import read_manifest
 from safelaunch.errors import DamagedError, UsageError
-from safelaunch.still_files import SOURCES, STILL_FILE
+from safelaunch.still_files import STILL_FILE, for_saving
+from safelaunch.storage import Storage
 
 from ..clock import Clock
 from .local_node import LocalNode
@@ -28,13 +29,17 @@ class RecipeWatch:
         if self._reading or ledger is None or start is None or start.world_size > MOST_RANKS:
             return
         if (name := ledger.latest) is not None and name != self._last:
-            self._last, self._reading, folder = name, True, self._node.access.run.checkpoints.directory / name
-            self._clock.then(lambda: self._read(folder), lambda _: self._go_on())
+            self._last, self._reading, checkpoints = name, True, self._node.access.run.checkpoints
+            self._clock.then(
+                lambda: self._read(checkpoints.directory / name, for_saving(checkpoints.storage)),
+                lambda _: self._go_on(),
+            )
 
-    def _read(self, folder: Path) -> None:
+    def _read(self, folder: Path, storage: Storage) -> None:
         with contextlib.suppress(OSError, DamagedError, UsageError):
-            files = read_manifest(folder, SOURCES).files
-            self._node.held.book.learn(folder, {name: files[name] for name in filter(STILL_FILE.fullmatch, files)})
+            files = read_manifest(folder, storage).files
+            still = {name: files[name] for name in filter(STILL_FILE.fullmatch, files)}
+            self._node.held.book.learn(folder, still, storage)
 
     def _go_on(self) -> None:
         self._reading = False

@@ -90,8 +90,10 @@ class Checkpoints:
     def publish_held(self, checkpoint: Checkpoint, manifest: bytes) -> None:
         """Complete a held checkpoint whose files have been copied. Someone else may have, or may be about to."""
         storage, folder = self.storage, checkpoint.path
-        for name, entry in checkpoint.manifest.files.items():
-            if (size := storage.size(folder / name)) != entry.size:
+        files = checkpoint.manifest.files
+        sizes = storage.each(storage.size, (folder / name for name in files))
+        for (name, entry), size in zip(files.items(), sizes, strict=True):
+            if size != entry.size:
                 raise OSError(f"{name} has {size} bytes here, and {entry.size} in memory")
         try:
             storage.publish(folder / ckpt.MANIFEST, manifest)

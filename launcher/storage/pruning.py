@@ -195,6 +195,5 @@ def _clear(folder: Path, storage: Storage) -> None:
 
 
 def _remove_unlisted(folder: Path, listed: Collection[str], storage: Storage) -> None:
-    for name in storage.list(folder):
-        if name not in listed and _OUR_FILES.fullmatch(name):
-            storage.delete(folder / name)
+    names = (name for name in storage.list(folder) if name not in listed and _OUR_FILES.fullmatch(name))
+    storage.each(storage.delete, (folder / name for name in names))

@@ -68,8 +68,9 @@ def finish(folder: Path, contents: Contents, storage: Storage = FILE_SYSTEM, che
         (ckpt.DCP_METADATA, metadata_parts(catalog)),
     ):
         files[name] = write_file(storage, folder / name, parts, with_table=name == ckpt.CATALOG)
-    for name, entry in files.items() if check_sizes else ():
-        if (size := storage.size(folder / name)) != entry.size:
+    sizes = storage.each(storage.size, (folder / name for name in files)) if check_sizes else ()
+    for (name, entry), size in zip(files.items(), sizes, strict=check_sizes):
+        if size != entry.size:
             raise OSError(f"{name} has {size} bytes here, and its writer wrote {entry.size}")
 
     spent = tuple(name for name, nbytes in used.items() if 2 * nbytes < files[name].size)

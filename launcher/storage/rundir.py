@@ -34,6 +34,7 @@ class RunDirectory(Recorder):
     ) -> None:
         """`job` names a job of several nodes, whose agents all hold the directory."""
         self.unprotectable = unprotectable
+        self.local = path
         self.logs = path / "logs"
         self._job, self._launch = job, ""
         (path / "events").mkdir(parents=True, exist_ok=True)

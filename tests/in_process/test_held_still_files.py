@@ -99,7 +99,7 @@ def test_an_edit_that_nothing_shows_is_rescued_and_its_file_linked_if_the_former
     with monkeypatch.context() as patch:
         patch.setattr(held_share, "PATIENCE_SECONDS", 0.01 if former == "stalled" else 60)
         if former in ("held", "stalled"):
-            patch.setattr(held_share, "SOURCES", SimpleNamespace(get=lambda *_: gate.wait() and b""))
+            patch.setattr(still_files, "SOURCES", SimpleNamespace(get=lambda *_: gate.wait() and b""))
         held = rescue(run.job, 9)
         gate.set()
     run.states[held.path] = copy.deepcopy(run.model.state_dict())

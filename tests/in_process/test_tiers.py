@@ -18,7 +18,7 @@ from safelaunch import messages as m
 from safelaunch.block_sums import BLOCK_BYTES, FileSums, body_bytes
 from safelaunch.borrowing import Borrow, Lent, NotWhole, Whereabouts
 from safelaunch.errors import DamagedError
-from safelaunch.handlers.control import link, remarks, restoring
+from safelaunch.handlers.control import link, remarks, restore_storage, restoring
 from safelaunch.handlers.control.memory_tiers import Borrower
 from safelaunch.launcher.bulk.server import BulkServer
 from safelaunch.launcher.bulk.shelves import peer_shelves
@@ -129,7 +129,7 @@ def test_a_restore_from_memory_touches_no_storage_and_keeps_no_descriptor(tiers,
     def held():
         return sum("safelaunch-held" in str(path.resolve()) for path in Path("/proc/self/fd").iterdir())
 
-    monkeypatch.setattr(restoring.STORAGE, "_open", lambda path, *_: pytest.fail(f"{path} was opened"))
+    monkeypatch.setattr(restore_storage.STORAGE, "_open", lambda path, *_: pytest.fail(f"{path} was opened"))
     del tiers.files[0][ckpt.SMALL_STATE]
     tiers.lay_out()
     before = held()
