@@ -11,12 +11,16 @@ from pathlib import Path
 from safelaunch import codec, errors
 from safelaunch.errors import StorageError, UsageError
 from safelaunch.files import replace_text
-from safelaunch.storage import FILE_SYSTEM, names_in
+from safelaunch.locations import BucketPath, is_url, parse_location
+from safelaunch.side_by_side import for_each
+from safelaunch.storage import Storage, names_in
 from safelaunch.text import say, table
 
+from .storage.opening import open_location
 from .tools import export, html_report, listing, pinning, run_report, save
 
 LISTING_VERSION = 1
+_SEARCHED = 16  # folders of a bucket, for a run inside one that is none
 
 
 def run(argv: Sequence[str]) -> int:
@@ -33,18 +37,20 @@ def run(argv: Sequence[str]) -> int:
     report = commands.add_parser("report", description="Show a run's attempts and failures, and where its time went.")
     report.add_argument("run_dir", metavar="RUN_DIR")
     report.add_argument("--json", action="store_true")
-    report.add_argument("--html", metavar="FILE", type=Path, help="write it as one page too")
+    report.add_argument("--html", metavar="FILE", help="write it as one page too")
     save.add_arguments(commands.add_parser("save", description="Make a live job checkpoint now, and wait for it."))
     arguments = parser.parse_args(argv)
-    directory = Path(arguments.run_dir)
+    out = local_path(arguments.out) if arguments.command == "export" else None
+    page = local_path(arguments.html) if arguments.command == "report" and arguments.html is not None else None
+    directory, storage = open_location(arguments.run_dir)
     if arguments.command != "export" or not export.is_checkpoint(directory):
-        _check_run_dir(directory)
-    if arguments.command == "export":
-        return export.run(directory, Path(arguments.out), arguments.step, arguments.model_only, arguments.model)
+        _check_run_dir(directory, storage)
+    if out is not None:
+        return export.run(directory, out, arguments.step, arguments.model_only, arguments.model)
     if arguments.command == "save":
         return save.run(directory, arguments.keep, arguments.timeout)
     if arguments.command == "report":
-        return _report(directory, arguments.json, arguments.html)
+        return _report(directory, arguments.json, page)
     if (which := arguments.unpin if arguments.pin is None else arguments.pin) is not None:
         pinning.change(directory, which, pin=arguments.pin is not None)
         if not arguments.verify and not arguments.json:
@@ -52,10 +58,22 @@ def run(argv: Sequence[str]) -> int:
     return _list(directory / "checkpoints", arguments.verify, arguments.json)
 
 
-def _check_run_dir(directory: Path) -> None:
-    if {"checkpoints/", "events/"}.isdisjoint(names_in(FILE_SYSTEM, directory)):
+def local_path(text: str) -> Path:
+    if is_url(text):
+        raise UsageError("the output must be a path on this machine, not a URL; write it here, and upload it")
+    return parse_location(text)
+
+
+def _check_run_dir(directory: Path, storage: Storage) -> None:
+    if not {"checkpoints/", "events/"}.isdisjoint(names := names_in(storage, directory)):
+        return
+    if isinstance(directory, BucketPath):
+        folders: list[Path] = [directory / name for name in sorted(names) if name.endswith("/")][-_SEARCHED:]
+        listings = for_each(lambda folder: names_in(storage, folder), folders, directory)
+        inner = [folder for folder, found in zip(folders, listings, strict=True) if "events/" in found]
+    else:
         inner = sorted(path.parent for path in directory.glob("*/events"))
-        raise UsageError(f"{directory} is not a run directory" + (f", but {inner[-1]} is" if inner else ""))
+    raise UsageError(f"{directory} is not a run directory" + (f", but {inner[-1]} is" if inner else ""))
 
 
 def _list(directory: Path, verify: bool, as_json: bool) -> int:

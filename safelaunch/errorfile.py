@@ -7,7 +7,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from .files import replace_text
+from .files import replace_bytes
 from .messages import Fault, Message
 
 FORMAT_VERSION = 1
@@ -27,6 +27,10 @@ def write_if_missing(path: Path, fault: Fault) -> None:
 
 
 def write_error_file(path: Path, fault: Fault) -> None:
+    replace_bytes(path, error_file_text(fault))
+
+
+def error_file_text(fault: Fault) -> bytes:
     extra = {"py_callstack": fault.traceback, "timestamp": str(int(time.time()))}
     message = {"message": fault.message, "errorCode": fault.exit_code, "extraInfo": extra}
-    replace_text(path, json.dumps({"format_version": FORMAT_VERSION, "message": message}))
+    return json.dumps({"format_version": FORMAT_VERSION, "message": message}).encode()

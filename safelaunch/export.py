@@ -15,7 +15,7 @@ from . import safetensors_file
 from .errors import UsageError
 from .files import sync_directory, sync_tree
 from .frameworks import Export, frameworks
-from .reader import Reader
+from .reader import Reader, Storages, only_folders
 from .saved import Saved
 from .stretches import stretches_of
 from .text import say, some
@@ -23,14 +23,14 @@ from .weights import MODULE_KINDS, LazyTensor, ModelSource
 
 
 @contextlib.contextmanager
-def opened(checkpoint: Path) -> Iterator[Saved]:
-    with Reader(checkpoint, 0) as reader:
+def opened(checkpoint: Path, storages: Storages = only_folders) -> Iterator[Saved]:
+    with Reader(checkpoint, 0, storages) as reader:
         yield Saved.read(reader, 0)
 
 
-def assemble(checkpoint: Path) -> Export:
+def assemble(checkpoint: Path, storages: Storages = only_folders) -> Export:
     """In its framework's format, if a framework trained. Otherwise a file of each object's state under its keyword."""
-    with opened(checkpoint) as saved:
+    with opened(checkpoint, storages) as saved:
         if _has_stretches(saved):
             say("warning: the export gets the whole weights, but not the state of an optimizer that flattens them")
         if (export := next(filter(None, (framework.export(saved) for framework in frameworks())), None)) is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -15,15 +15,26 @@ from .checkpoint import Chunk, rank_key, record_key
 from .errors import DamagedError
 from .journal import Record
 from .pages import prefer_huge_pages
+from .storage import FILE_SYSTEM, Storage
 from .tensors import dtype_named, host_memory, is_view_with_sign
-from .tiers import CheckpointFiles
+from .tiers import CheckpointFiles, StorageTier
+
+Storages = Callable[[Path], Storage]  # gives the storage that a location is on
+
+
+def only_folders(path: Path) -> Storage:
+    return FILE_SYSTEM
 
 
 class Reader:
     """The checkpoint as `rank` sees it: its own copy of a tensor comes before the common one."""
 
-    def __init__(self, source: Path | CheckpointFiles, rank: int) -> None:
-        self.files = files = CheckpointFiles(source) if isinstance(source, Path) else source
+    def __init__(self, source: Path | CheckpointFiles, rank: int, storages: Storages = only_folders) -> None:
+        """`storages` also leads to what a framework keeps beside the checkpoint, in its run directory."""
+        if isinstance(source, Path):
+            source = CheckpointFiles(source, [StorageTier(source, storages(source))])
+        self.files = files = source
+        self.storages = storages
         self.folder, self.manifest, self.rank = files.folder, files.manifest, rank
         self.catalog = CatalogReader(self.folder, self.manifest, files)
         self.facts = self.catalog.facts

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 from typing import NoReturn
 
@@ -40,9 +41,10 @@ class _RestoreFiles(_WorkerFiles):
 
 def to_restore(checkpoint: Path, rank: int) -> Reader:
     """If it cannot be read whole, the rank tells its agent and never returns to the script."""
-    return Reader(_RestoreFiles(checkpoint, storage_for(checkpoint)), rank)
+    return Reader(_RestoreFiles(checkpoint, storage_for(checkpoint)), rank, storage_for)
 
 
 def to_export(checkpoint: Path, rank: int) -> Reader:
     """Its reads raise DamagedError and StorageError."""
-    return Reader(_WorkerFiles(checkpoint, storage_for(checkpoint, ends_rank=False)), rank)
+    storages = functools.partial(storage_for, ends_rank=False)
+    return Reader(_WorkerFiles(checkpoint, storages(checkpoint)), rank, storages)

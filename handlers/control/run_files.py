@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
-from safelaunch.files import replace_bytes
+from safelaunch.locations import BucketPath, location
+from safelaunch.messages import RUN_DIR_VARIABLE
 from safelaunch.notes import Noted
+from safelaunch.segments import read_appended
+from safelaunch.storage import Storage
 
 from . import link
-from .restore_storage import STORAGE
+from .restore_storage import storage_for
 
 _noted: dict[str, bytes | None] = {}  # by this process
 _appended: dict[str, bytearray] = {}
@@ -26,12 +30,25 @@ def _note(path: Path, data: bytes | None, how: Literal["read", "written", "own"]
         agent.send(Noted(str(path), data, how))
 
 
+def run_directory() -> Path:
+    """With a bucket that is its URL, and not the node's folder in the variable. Raises KeyError if there is none."""
+    if (agent := link.current()) is not None and isinstance(path := location(agent.welcome.run_dir), BucketPath):
+        return path
+    return Path(os.environ[RUN_DIR_VARIABLE])
+
+
+def storage(path: Path) -> Storage:
+    """For files that training can do without: its errors are raised, and do not end the rank."""
+    return storage_for(path, ends_rank=False)
+
+
 def read(path: Path, own: bool = False) -> bytes | None:
     """None if there is no such file. One that is this rank's `own` may only be appended to."""
     if str(path) in (known := _known()):
         return (known[str(path)] or b"") + _appended[str(path)] if str(path) in _appended else known[str(path)]
     try:
-        data = STORAGE.get(path)
+        is_segmented = own and isinstance(path, BucketPath)
+        data = read_appended(storage_for(path), path) if is_segmented else storage_for(path).get(path)
     except FileNotFoundError:
         data = None
     _note(path, data, "own" if own else "read")
@@ -40,7 +57,7 @@ def read(path: Path, own: bool = False) -> bytes | None:
 
 def write(path: Path, data: bytes) -> None:
     """It waits for the storage, so it is for what a run finds out once."""
-    replace_bytes(path, data)
+    storage(path).put(path, data)
     _note(path, data, "written")
 
 
@@ -48,7 +65,7 @@ def append(path: Path, data: bytes) -> None:
     if (agent := link.current()) is not None and agent.connection.is_intact():
         _appended.setdefault(str(path), bytearray()).extend(data)
         agent.send(Noted(str(path), data, "appended"))
-    else:
+    elif not isinstance(path, BucketPath):  # only the agent reaches a bucket
         with open(path, "ab") as file:
             file.write(data)
 

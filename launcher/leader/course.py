@@ -162,7 +162,9 @@ class Course:
         try:
             target = self.finder.verify(checkpoints.directory / path.name if is_own else path)
             target = target if is_own else self._fork(target)
-        except DamagedError as error:
+        except (DamagedError, FileNotFoundError) as error:
+            if self.finder.read(lambda: selection.is_pruned(path, selection.storage_of(checkpoints, path))):
+                raise UsageError(f"--resume-from: {selection.pruned_text(path)}") from error
             there = self.finder.read(functools.partial(selection.steps_beside, checkpoints, path))
             raise UsageError(f"--resume-from: {path} is damaged: {error}; {there}") from error
         manifest, left_at = target.manifest, head.step if head is not None else 0
@@ -178,7 +180,7 @@ class Course:
         copy = clock.start(lambda: fork(checkpoints, source, attempt, lambda: not clock.signals))
         try:
             return clock.result(copy, math.inf)
-        except InterruptedError:
+        except (InterruptedError, FileNotFoundError):
             raise
         except OSError as error:
             raise NodeError(f"cannot copy {source.path} into this run: {error}") from error

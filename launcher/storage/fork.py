@@ -4,12 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from safelaunch import checkpoint as ckpt
+from safelaunch.locations import BucketPath
+from safelaunch.side_by_side import TRANSFERS, for_each
+from safelaunch.storage import Storage
 
 from .checkpoints import Checkpoint, Checkpoints
+from .selection import storage_of
 
 
 def fork(checkpoints: Checkpoints, source: Checkpoint, attempt: int, go_on: Callable[[], bool]) -> Checkpoint:
@@ -18,6 +23,7 @@ def fork(checkpoints: Checkpoints, source: Checkpoint, attempt: int, go_on: Call
     Raises InterruptedError once `go_on` says no. After any error, nothing of the copy is left.
     """
     storage, made = checkpoints.storage, list[Path]()
+    theirs = storage_of(checkpoints, source.path)
     lineage: list[str | None] = []
     try:
         for name in source.lineage:
@@ -25,15 +31,13 @@ def fork(checkpoints: Checkpoints, source: Checkpoint, attempt: int, go_on: Call
                 lineage.append(None)
                 continue
             original = source.path.with_name(name)
-            with storage.reading(original):
-                manifest = ckpt.read_manifest(original, storage)
+            with theirs.reading(original):
+                manifest = ckpt.read_manifest(original, theirs)
                 folder = checkpoints.new_folder(manifest.step, attempt, len(made) + 1)
                 checkpoints.begin(folder)
                 made.append(folder)
-                for file in manifest.files:
-                    if not go_on():
-                        raise InterruptedError
-                    storage.link(original / file, folder / file)
+                copy = functools.partial(_copy, theirs, original, storage, folder, go_on)
+                for_each(copy, manifest.files, original if isinstance(original, BucketPath) else folder, TRANSFERS)
             manifest = dataclasses.replace(
                 manifest, attempt=attempt, earlier=tuple(lineage), milestone=True, forked_from=str(original)
             )
@@ -45,3 +49,18 @@ def fork(checkpoints: Checkpoints, source: Checkpoint, attempt: int, go_on: Call
                 checkpoints.discard(folder)
         raise
     return Checkpoint(made[-1], manifest)
+
+
+def _copy(theirs: Storage, original: Path, ours: Storage, folder: Path, go_on: Callable[[], bool], name: str) -> None:
+    def parts() -> Iterator[bytes]:
+        for block in theirs.blocks(original / name):
+            if not go_on():
+                raise InterruptedError
+            yield bytes(block)
+
+    if not go_on():
+        raise InterruptedError
+    if theirs is ours:
+        ours.link(original / name, folder / name)
+    else:
+        ours.put_if_absent(folder / name, parts())

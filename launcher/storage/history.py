@@ -18,6 +18,7 @@ from pathlib import Path
 
 from safelaunch import codec
 from safelaunch.checkpoint import Folder
+from safelaunch.side_by_side import for_each
 from safelaunch.storage import FILE_SYSTEM, Storage, names_in
 
 from ..protocol.membership import Opening
@@ -223,7 +224,9 @@ class History:
             return self._ours is not None and self.newest() > self._ours
 
     def read(self) -> Past:
-        return Past({number: found for number in self._numbers() if (found := self.beginning(number)) is not None})
+        numbers = self._numbers()
+        for_each(self.beginning, (number for number in numbers if number not in self._read), self.directory)
+        return Past({number: self._read[number] for number in numbers if number in self._read})
 
     def passed_over_by(self, folder: Folder) -> int | None:
         return self.read().passed_over_by(folder)

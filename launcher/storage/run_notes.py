@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
+from safelaunch.locations import location
 from safelaunch.notes import Noted
 
 
 class RunNotes:
-    def __init__(self, later: Callable[[Callable[[], object]], None]) -> None:
-        """`later` does work on the storage, in turn."""
-        self._later = later
+    def __init__(self, append: Callable[[Path, bytes], None]) -> None:
+        """`append` adds to a file on the storage, later."""
+        self._append = append
         self._last: tuple[int, Sequence[str]] | None = None
         self._common: dict[str, bytes | None] = {}
         self._own: dict[int, dict[str, bytearray]] = {}  # by rank
@@ -41,9 +43,4 @@ class RunNotes:
         elif note.how == "appended":
             if note.path in own:
                 own[note.path] += data
-            self._later(lambda: _append(note.path, data))
-
-
-def _append(path: str, data: bytes) -> None:
-    with open(path, "ab") as file:
-        file.write(data)
+            self._append(location(note.path), data)

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import os
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from safelaunch.checkpoint import MANIFEST, Folder, list_folders, read_manifest
+from safelaunch.checkpoint import MANIFEST, UNPUBLISHED, Folder, list_folders, read_manifest
 from safelaunch.errors import DamagedError, UsageError
-from safelaunch.storage import names_in
+from safelaunch.locations import BucketPath, location
+from safelaunch.side_by_side import for_each
+from safelaunch.storage import Storage, names_in
 
 from .checkpoints import Checkpoint, Checkpoints
+from .opening import storage_for
 
 _LISTED = 40  # steps in a message
 
@@ -28,20 +33,28 @@ def named(checkpoints: Checkpoints, wanted: int | str) -> Path:
     """The folder that --resume-from means: by a step of this run, by its path, or as the newest of a run."""
     if isinstance(wanted, int):
         return at_step(checkpoints, wanted).path
-    path = Path(wanted)
-    names = names_in(checkpoints.storage, path)
+    path = location(wanted)
+    storage = storage_of(checkpoints, path)
+    names = names_in(storage, path)
     if MANIFEST in names:
         return path
     if "checkpoints/" in names:
         if (newest := head(_of_run(checkpoints, path))) is None:
             raise UsageError(f"--resume-from: the run {path} has no checkpoint")
         return newest.path
-    what = "is not a whole checkpoint of safelaunch's" if os.path.lexists(path) else "does not exist"
+    exists = names or (not isinstance(path, BucketPath) and os.path.lexists(path))
+    what = "is not a whole checkpoint of safelaunch's" if exists else "does not exist"
     raise UsageError(f"--resume-from: {path} {what}; {steps_beside(checkpoints, path)}")
 
 
 def _of_run(checkpoints: Checkpoints, run: Path) -> Checkpoints:
-    return Checkpoints(run / checkpoints.directory.name, lambda text: None, checkpoints.storage)
+    return Checkpoints(run / checkpoints.directory.name, lambda text: None, storage_of(checkpoints, run))
+
+
+def storage_of(checkpoints: Checkpoints, path: Path) -> Storage:
+    """The run's own if `path` is on the same one: both are folders, or both are in one bucket."""
+    ours, theirs = (found.parts[:2] if isinstance(found, BucketPath) else () for found in (checkpoints.directory, path))
+    return checkpoints.storage if ours == theirs else storage_for(path)
 
 
 def is_own(checkpoints: Checkpoints, folder: Path) -> bool:
@@ -76,11 +89,28 @@ def is_published(checkpoints: Checkpoints, folder: Folder) -> bool:
         return False
 
 
+def is_pruned(folder: Path, storage: Storage) -> bool:
+    """Whether a checkpoint that was published is no longer. Where no lock keeps a reader safe, that looks like damage.
+
+    Pruning first takes the manifest back, so this is true as soon as any file is gone.
+    """
+    names = names_in(storage, folder)
+    return MANIFEST not in names and (UNPUBLISHED in names or not names)
+
+
+def pruned_text(folder: Path) -> str:
+    return (
+        f"{folder} was pruned while it was being read; to keep a checkpoint of a live run, first pin it with "
+        f"`safelaunch checkpoints {shlex.quote(str(folder.parent.parent))} --pin STEP`"
+    )
+
+
 def steps_there(checkpoints: Checkpoints, near: int = 0) -> str:
     """The run's checkpoints, for a message. Of very many, those nearest to a step."""
     folders, past = list_folders(checkpoints.directory, checkpoints.storage), checkpoints.history.read()
     nearest = sorted(folders, key=lambda folder: abs(folder.step - near))[:_LISTED]
-    shown = [folder for folder in nearest if is_published(checkpoints, folder)]
+    published = for_each(lambda folder: is_published(checkpoints, folder), nearest, checkpoints.directory)
+    shown = list(itertools.compress(nearest, published))
     live = {folder.step for folder in shown if past.passed_over_by(folder) is None}
     abandoned = {folder.step for folder in shown} - live
     parts = [_steps("it has", sorted(live))] if live else ["it has none" + " but abandoned ones" * bool(abandoned)]

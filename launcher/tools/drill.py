@@ -15,6 +15,7 @@ from safelaunch import drill, errors
 from safelaunch.drill import Entry, PlantedFault, Step
 from safelaunch.errors import FatalError, UsageError
 from safelaunch.frameworks import frameworks
+from safelaunch.locations import is_url
 from safelaunch.text import count, say
 
 from .. import options
@@ -73,6 +74,8 @@ def run(argv: Sequence[str]) -> int:
     flags = _add_flags(argparse.ArgumentParser(add_help=False, allow_abbrev=False)).parse_known_args(head[:-1])[1]
     if not options.is_alone(options.launch_config(options.parse([*flags, head[-1], *rest]), os.devnull)):
         raise UsageError("a drill runs on one node; leave out --nnodes and the rendezvous flags")
+    if is_url(arguments.run_dir or ""):
+        say(f"a drill runs in a temporary folder, so it neither uses nor tests {arguments.run_dir}")
     if arguments.fault_step is not None and arguments.fault_step >= arguments.steps:
         raise UsageError("--fault-step must be below --steps")
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))

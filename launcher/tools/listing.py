@@ -10,13 +10,16 @@ from pathlib import Path
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import DamagedError
+from safelaunch.side_by_side import REQUESTS, TRANSFERS, for_each
 from safelaunch.still_files import retire
-from safelaunch.storage import FILE_SYSTEM
+from safelaunch.storage import Storage
 from safelaunch.text import size
 
 from ..storage.history import History, Past
+from ..storage.opening import storage_for
 from ..storage.pins import Pinned, Pins
 from ..storage.retention import CUT_OFF
+from ..storage.selection import is_pruned
 
 _CAUSES = {"flag": "--resume-from", "rewind": "a Rewind", "nonfinite": "weights that were not finite"}
 
@@ -45,27 +48,32 @@ class Row:
         return "left behind" if self.abandoned_by == "flag" else None
 
 
-def _read(folder: ckpt.Folder, verify: bool) -> ckpt.Manifest | None:
+def _read(folder: ckpt.Folder, storage: Storage, verify: bool) -> ckpt.Manifest | None:
     """None if the checkpoint is not published."""
     if not verify:
         with contextlib.suppress(DamagedError, FileNotFoundError):  # only then is there a need for the lock
-            return ckpt.read_manifest(folder.path)
-    with FILE_SYSTEM.reading(folder.path):
-        if folder.unpublished():
+            return ckpt.read_manifest(folder.path, storage)
+    with storage.reading(folder.path):
+        if folder.unpublished(storage):
             return None
-        return ckpt.verify(folder.path) if verify else ckpt.read_manifest(folder.path)
+        try:
+            return ckpt.verify(folder.path, storage) if verify else ckpt.read_manifest(folder.path, storage)
+        except DamagedError:
+            if is_pruned(folder.path, storage):
+                raise FileNotFoundError from None
+            raise
 
 
-def _describe(folder: ckpt.Folder, verify: bool, past: Past, pins: Pinned) -> Row | None:
+def _describe(folder: ckpt.Folder, storage: Storage, verify: bool, past: Past, pins: Pinned) -> Row | None:
     head, pinned = (folder.name, folder.step, folder.attempt), folder.name in pins.pinned
     try:
-        if (found := _read(folder, verify)) is None:
+        if (found := _read(folder, storage, verify)) is None:
             return Row(*head, "uncommitted", "its save has not finished")
     except FileNotFoundError:  # pruned since it was listed
         return None
     except DamagedError as error:
         if verify:
-            retire(folder.path)
+            retire(folder.path, storage)
         return Row(*head, "damaged", str(error), pinned=pinned)
     state, problem, cause = "verified" if verify else "committed", None, None
     if (attempt := past.passed_over_by(folder)) is not None:
@@ -78,8 +86,10 @@ def _describe(folder: ckpt.Folder, verify: bool, past: Past, pins: Pinned) -> Ro
 
 def rows(directory: Path, verify: bool) -> list[Row]:
     """A row for each checkpoint, newest first."""
-    past, pins = History(directory.parent).read(), Pins(directory.parent, FILE_SYSTEM).read()
-    found = (_describe(folder, verify, past, pins) for folder in ckpt.list_folders(directory))
+    storage = storage_for(directory)
+    past, pins = History(directory.parent, storage).read(), Pins(directory.parent, storage).read()
+    folders, at_once = ckpt.list_folders(directory, storage), TRANSFERS if verify else REQUESTS
+    found = for_each(lambda folder: _describe(folder, storage, verify, past, pins), folders, directory, at_once)
     return [row for row in found if row is not None]
 
 

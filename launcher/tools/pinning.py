@@ -9,13 +9,14 @@ from safelaunch.errors import DamagedError, StorageError, UsageError
 from safelaunch.text import say
 
 from ..storage.checkpoints import Checkpoints
+from ..storage.opening import storage_for
 from ..storage.pins import Pins
 from ..storage.selection import at_step, is_published, steps_there
 
 
 def change(run_dir: Path, which: str, pin: bool) -> None:
     """Pin or unpin the checkpoint that `which` names: a step, or a folder by its name or its path."""
-    checkpoints = Checkpoints(run_dir / "checkpoints", say)
+    checkpoints = Checkpoints(run_dir / "checkpoints", say, storage_for(run_dir))
     pins = Pins(run_dir, checkpoints.storage)
     try:
         folder = _named(checkpoints, which)
@@ -48,9 +49,11 @@ def _unpin(checkpoints: Checkpoints, pins: Pins, named: Folder, any_of_its_step:
     """A step may have been saved again since it was pinned, so it means the newest that is kept for good."""
     found, folders = pins.read(), [named]
     if any_of_its_step:
-        folders += [folder for folder in list_folders(checkpoints.directory) if folder.step == named.step]
+        folders += [
+            folder for folder in list_folders(checkpoints.directory, checkpoints.storage) if folder.step == named.step
+        ]
     for folder in folders:
-        milestone = folder.name not in found.released and _is_milestone(folder)
+        milestone = folder.name not in found.released and _is_milestone(checkpoints, folder)
         if milestone or folder.name in found.pinned:
             pins.unpin(folder)
             left = (turn := checkpoints.history.read().turn_of(folder)) is not None and turn.cause == "flag"
@@ -60,8 +63,8 @@ def _unpin(checkpoints: Checkpoints, pins: Pins, named: Folder, any_of_its_step:
     say(f"{named.name} is neither pinned nor a milestone")
 
 
-def _is_milestone(folder: Folder) -> bool:
+def _is_milestone(checkpoints: Checkpoints, folder: Folder) -> bool:
     try:
-        return read_manifest(folder.path).milestone
+        return read_manifest(folder.path, checkpoints.storage).milestone
     except DamagedError:
         return False

@@ -11,6 +11,7 @@ from safelaunch.text import count, duration, printable, some, table
 from ..diagnosis.failures import Failure
 from ..diagnosis.report import root_cause_text
 from ..storage.lock import is_held
+from ..storage.opening import storage_for
 from . import listing, timeline
 from .listing import Row
 from .timeline import AttemptSummary, Event
@@ -69,8 +70,9 @@ def headline_of(root: Failure) -> str:
 
 
 def gather(run_dir: Path) -> RunReport:
-    live, events = is_held(run_dir), timeline.read_events(run_dir)
-    attempts = tuple(timeline.attempts(run_dir, events, live))
+    storage = storage_for(run_dir)
+    live, events = is_held(run_dir), timeline.read_events(run_dir, storage)
+    attempts = tuple(timeline.attempts(events, timeline.read_reports(run_dir, storage), live))
     last = attempts[-1].attempt if attempts else -1
     status = next((e.status for e in reversed(events) if e.event == "job_ended" and e.attempt >= last), None)
     seconds = timeline.totals(attempts)

@@ -16,14 +16,17 @@ from pathlib import Path
 from safelaunch import errors
 from safelaunch.checkpoint import read_manifest
 from safelaunch.errors import DamagedError, FatalError, UsageError
-from safelaunch.storage import FILE_SYSTEM, Storage
+from safelaunch.locations import BucketPath
+from safelaunch.storage import Storage
 from safelaunch.text import say, size
 
 from ..loop import in_thread
 from ..storage.lock import is_held
+from ..storage.opening import storage_for
 from ..storage.requests import Requests, SaveAnswer, SaveReceipt, SaveRequest, new_name
 
 BEAT_SECONDS = 0.25
+BUCKET_BEAT_SECONDS = 1.0  # some buckets take no more writes to one object
 # A leader looks once a second. How long it may be silent if nothing else shows that a job is there, and if
 # something does: the job may be starting, or choosing another leader.
 ABSENT_SECONDS = 5.0
@@ -47,9 +50,10 @@ def run(run_dir: Path, keep: bool, timeout: float | None) -> int:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: _leave(number))
-    folder = run_dir / "checkpoints" / request(run_dir, keep, timeout, FILE_SYSTEM, lambda: is_held(run_dir))
+    storage = storage_for(run_dir)
+    folder = run_dir / "checkpoints" / request(run_dir, keep, timeout, storage, lambda: is_held(run_dir))
     with contextlib.suppress(DamagedError, OSError):  # this machine may not see it yet
-        manifest = read_manifest(folder)
+        manifest = read_manifest(folder, storage)
         say(f"saved step {manifest.step} ({size(manifest.nbytes)}){', which is never pruned' if keep else ''}")
         for caveat in manifest.inexact_because:
             say(f"warning: a resume from it is not exact: {caveat}")
@@ -117,6 +121,6 @@ def _await_answer(
             raise FatalError(f"{gone}; `safelaunch checkpoints` lists what the run has")
         if now - heard_at > SILENT_SECONDS:
             raise FatalError(f"the job in {run_dir} has not answered for {SILENT_SECONDS:.0f} s")
-        if over.wait(BEAT_SECONDS):
+        if over.wait(BUCKET_BEAT_SECONDS if isinstance(run_dir, BucketPath) else BEAT_SECONDS):
             break
     raise FatalError("the request is withdrawn")

@@ -5,16 +5,18 @@ from __future__ import annotations
 import json
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import codec
-from safelaunch.storage import FILE_SYSTEM, names_in
+from safelaunch.side_by_side import for_each
+from safelaunch.storage import FILE_SYSTEM, Storage, names_in
 from safelaunch.text import some
 
 from ..diagnosis.failures import Failure
 from ..diagnosis.report import Report
+from ..storage import event_logs
 from ..storage.recorder import read_report
 
 PHASES = ("start-up", "training", "redone", "detection", "rescue", "restart")
@@ -62,14 +64,13 @@ class AttemptSummary:
     saves: tuple[tuple[float, ...], ...]  # the time and the step of each checkpoint
 
 
-def read_events(run_dir: Path) -> list[Event]:
+def read_events(run_dir: Path, storage: Storage = FILE_SYSTEM) -> list[Event]:
     """The events of all nodes. A line that is cut short, as the last of a live log may be, is left out."""
     events = []
-    names = names_in(FILE_SYSTEM, run_dir / "events")
-    for log in sorted(run_dir / "events" / name for name in names if name.endswith(".jsonl")):
-        for line in FILE_SYSTEM.get(log).splitlines():
+    for host, log in event_logs.read_all(run_dir, storage):
+        for line in log.splitlines():
             try:
-                event = codec.decode(Event, {**json.loads(line), "node": log.stem})
+                event = codec.decode(Event, {**json.loads(line), "node": host})
             except (ValueError, TypeError):
                 continue
             if isinstance(event.time, int | float) and isinstance(event.attempt, int):
@@ -81,7 +82,14 @@ def _first(events: Iterable[Event], *names: str) -> Event | None:
     return next((event for event in events if event.event in names), None)
 
 
-def attempts(run_dir: Path, events: list[Event], live: bool) -> Iterator[AttemptSummary]:
+def read_reports(run_dir: Path, storage: Storage) -> dict[int, Report]:
+    """By attempt, those that can be read."""
+    failed = event_logs.attempts_among(names_in(storage, run_dir / "failures"))
+    reports = for_each(lambda attempt: read_report(run_dir, attempt, storage), failed, run_dir)
+    return {attempt: report for attempt, report in zip(failed, reports, strict=True) if report is not None}
+
+
+def attempts(events: list[Event], reports: Mapping[int, Report], live: bool) -> Iterator[AttemptSummary]:
     by_attempt: dict[int, list[Event]] = defaultdict(list)
     for event in events:
         if event.begun:
@@ -90,7 +98,7 @@ def attempts(run_dir: Path, events: list[Event], live: bool) -> Iterator[Attempt
     for start, following in zip(starts, [*starts[1:], None], strict=False):
         running = live and following is None and _first(by_attempt[start.attempt], "job_ended") is None
         running |= live and following is None and len(start.hosts) > 1 and not _ended_for_all(by_attempt[start.attempt])
-        yield _summarize(start, by_attempt[start.attempt], following, read_report(run_dir, start.attempt), running)
+        yield _summarize(start, by_attempt[start.attempt], following, reports.get(start.attempt), running)
 
 
 def _ended_for_all(events: list[Event]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import secrets
+import shlex
 import shutil
 import sys
 import time
@@ -12,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from safelaunch.entry import EXEC_JOB_COMMAND
 from safelaunch.errors import UsageError
+from safelaunch.locations import is_url
 from safelaunch.text import say
 
 from . import environment, folders
@@ -31,8 +33,13 @@ def run(argv: Sequence[str]) -> int:
     given = _check(flags, command)
     variables.pop("PET_RUN_DIR", None)  # a job that has one was given it by the command
     one_job, run_dir, exec_id = _is_a_launcher(command), given.run_dir, secrets.token_hex(8)
+    if run_dir is not None and is_url(run_dir) and not one_job:
+        raise UsageError(
+            f"this command may start several jobs, and only a folder can hold a run for each; set "
+            f"PET_RUN_DIR={shlex.quote(run_dir)} for one of them, inside the command"
+        )
     if run_dir is not None:
-        run_dir = os.path.abspath(run_dir) if one_job else folders.root_for(run_dir)
+        run_dir = (run_dir if is_url(run_dir) else os.path.abspath(run_dir)) if one_job else folders.root_for(run_dir)
         flags.append(f"--run-dir={run_dir}")
     if given.resume_from is not None and not one_job:
         raise UsageError(

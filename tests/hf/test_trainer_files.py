@@ -110,6 +110,7 @@ def test_settings_that_change_in_a_restart_do_not_describe_the_rescue_that_is_st
 
     from safelaunch.handlers.control import link, run_files
     from safelaunch.handlers.integrations.transformers import model_files
+    from safelaunch.reader import only_folders
 
     trainer = SimpleNamespace(processing_class=None, data_collator=None, is_fsdp_enabled=False, args={})
     trainer.is_world_process_zero, trainer.state = lambda: True, SimpleNamespace(stateful_callbacks={})
@@ -120,7 +121,8 @@ def test_settings_that_change_in_a_restart_do_not_describe_the_rescue_that_is_st
         monkeypatch.setattr(run_files, "_noted", {})
         model_files.keep(trainer, tmp_path, 0)
     manifest = SimpleNamespace(call=0, forked_from=None)
-    readers = (SimpleNamespace(folder=tmp_path / "checkpoints" / name, manifest=manifest) for name in (rescue, later))
+    folders = (tmp_path / "checkpoints" / name for name in (rescue, later))
+    readers = (SimpleNamespace(folder=folder, manifest=manifest, storages=only_folders) for folder in folders)
     assert [model_files.find(SimpleNamespace(reader=reader)).name for reader in readers] == ["train-0-0", "train-0-1"]
 
 

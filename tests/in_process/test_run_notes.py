@@ -10,13 +10,13 @@ NODES = ["a", "b"]
 
 @pytest.fixture
 def waiting():
-    """The work on a storage that is stalled."""
+    """What is to be appended on a storage that is stalled."""
     return []
 
 
 @pytest.fixture
 def notes(waiting):
-    (notes := RunNotes(waiting.append)).begin(0, NODES)
+    (notes := RunNotes(lambda *addition: waiting.append(addition))).begin(0, NODES)
     notes.hear(0, Noted("places", None, "read"))
     return notes
 
@@ -42,7 +42,5 @@ def test_a_ranks_own_file_has_what_is_appended_before_the_storage_does(notes, wa
     for data, how in ((b"1", "own"), (b"2", "appended"), (b"3", "appended")):
         notes.hear(0, Noted(str(path), data, how))
     assert notes.for_rank(0)[str(path)] == b"123" and str(path) not in notes.for_rank(1) and path.read_bytes() == b"1"
-    for work in waiting:
-        work()
     notes.forget_own()
-    assert path.read_bytes() == b"123" and notes.for_rank(0) == {"places": None}
+    assert waiting == [(path, b"2"), (path, b"3")] and notes.for_rank(0) == {"places": None}

@@ -11,8 +11,9 @@ import torch
 
 from safelaunch.export import has_whole_optimizers, save_file
 from safelaunch.frameworks import Export
+from safelaunch.locations import BucketPath
+from safelaunch.reading import ABSENT
 from safelaunch.saved import Saved
-from safelaunch.storage import FILE_SYSTEM
 from safelaunch.text import say
 from safelaunch.weights import ModelSource
 
@@ -65,10 +66,11 @@ def read_constants(saved: Saved) -> dict[str, Any]:
     """Empty for a checkpoint that has been copied out of its run."""
     parent = saved.reader.folder.parent
     path = _constants_path(parent.parent, saved.reader.manifest.call)
-    if parent.name != "checkpoints" or not FILE_SYSTEM.exists(path):
+    try:
+        data = saved.reader.storages(path).get(path) if parent.name == "checkpoints" else b""
+    except ABSENT:
         return {}
-    constants: dict[str, Any] = torch.load(io.BytesIO(FILE_SYSTEM.get(path)), map_location="cpu", weights_only=False)
-    return constants
+    return dict(torch.load(io.BytesIO(data), map_location="cpu", weights_only=False)) if data else {}
 
 
 def _constants_path(run_directory: Path, call: int) -> Path:
@@ -78,4 +80,13 @@ def _constants_path(run_directory: Path, call: int) -> Path:
 def save_constants(run_directory: Path, call: int, constants: dict[str, Any]) -> None:
     """The parts of a Lightning checkpoint that no step changes, hyperparameters above all. They are kept once."""
     path = _constants_path(run_directory, call)
-    run_files.see_to(path, "saved", lambda: None if FILE_SYSTEM.exists(path) else save_file(constants, path))
+    storage = run_files.storage(path)
+
+    def save() -> None:
+        if isinstance(path, BucketPath):
+            torch.save(constants, data := io.BytesIO())
+            storage.put(path, data.getvalue())
+        else:
+            save_file(constants, path)
+
+    run_files.see_to(path, "saved", lambda: None if storage.exists(path) else save())

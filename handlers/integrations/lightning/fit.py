@@ -18,7 +18,7 @@ from safelaunch.locations import location
 from safelaunch.saved import Saved
 from safelaunch.text import say
 
-from ...control import restoring
+from ...control import restoring, run_files
 from ...control.protection import Protection
 from ...control.remarks import remark
 from ...resume.lineage import ProtectCall
@@ -122,6 +122,8 @@ class ProtectedFit(Session):
         self._undo += [adapter.wrap_swap(callback, self._swapper(callback)) for callback in averagers]
         if trainer.is_global_zero:
             self._save_constants()
+            if guard.resumed:
+                logger_memory.tell_of_missing_files(trainer)
         result = original()
         self._progress.skip.close(guard.tell_of_skip)
         self._agent.finish()  # before the teardown moves the model to the host
@@ -129,7 +131,7 @@ class ProtectedFit(Session):
 
     def _save_constants(self) -> None:
         try:
-            checkpoint_file.save_constants(logger_memory.run_directory(), self._call, adapter.constants(self.trainer))
+            checkpoint_file.save_constants(run_files.run_directory(), self._call, adapter.constants(self.trainer))
         except Exception as error:
             remark(f"the hyperparameters could not be saved, so exported files will lack them: {error}")
 

@@ -9,8 +9,6 @@ import os
 from pathlib import Path
 from typing import Any
 
-from safelaunch.messages import RUN_DIR_VARIABLE
-
 from ...control import run_files
 from ...control.remarks import remark
 from ...startup.importhooks import when_imported
@@ -22,14 +20,11 @@ FORMAT_VERSION = 1
 _loggers: list[Any] = []  # in the order of their making, which is what identifies them from one start to the next
 # By id: the fit whose place a logger was given as it was made, and the settings that the script had made it with.
 _given: dict[int, tuple[int | None, dict[str, Any]]] = {}
-
-
-def run_directory() -> Path:
-    return Path(os.environ[RUN_DIR_VARIABLE])
+_absent: set[str] = set()  # the loggers' folders that this machine did not have
 
 
 def _path() -> Path:
-    return run_directory() / "lightning" / "places.json"
+    return run_files.run_directory() / "lightning" / "places.json"
 
 
 @functools.cache
@@ -57,6 +52,8 @@ def _recall_logger(logger: Any) -> None:
         if place is not None and place["kind"] == adapter.logger_kind(logger):
             _given[id(logger)] = place.get("call"), adapter.logger_settings(logger)
             adapter.set_logger_place(logger, place["fields"])
+            if (folder := adapter.log_folder(logger)) is not None and not os.path.isdir(folder):
+                _absent.add(folder)  # before the logger makes it anew
 
 
 def recall(trainer: Any, call: int) -> None:
@@ -84,6 +81,19 @@ def _correct_places(trainer: Any, call: int) -> None:
             adapter.set_logger_place(logger, place["fields"])
         elif owner not in (None, call):
             adapter.reset_logger(logger, settings)
+
+
+def tell_of_missing_files(trainer: Any) -> None:
+    """For a fit that resumes. What Lightning itself wrote is not in the run directory, and may be on a lost disk."""
+    for folder in sorted(_absent.intersection(map(adapter.log_folder, trainer.loggers))):
+        remark(f"the logger's folder {folder} was not on this machine, so it gets only what is logged from here on")
+    for saver in trainer.checkpoint_callbacks:
+        best = str(getattr(saver, "best_model_path", ""))
+        if best and getattr(saver, "monitor", None) and "://" not in best and not os.path.exists(best):
+            remark(
+                f"the best checkpoint so far, {best}, is not on this machine. Unless it is copied here or a better one "
+                f"follows, {type(saver).__name__}'s best_model_path and ckpt_path='best' name a file that is missing"
+            )
 
 
 def remember_loggers(trainer: Any, call: int) -> None:

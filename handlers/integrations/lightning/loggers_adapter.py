@@ -42,6 +42,13 @@ def logger_place(logger: Any) -> dict[str, Any]:
     return {name: absolute(value) if name.endswith("_dir") else value for name, value in fields.items()}
 
 
+def log_folder(logger: Any) -> str | None:
+    """The local folder of a logger that writes files and has its version."""
+    if logger_kind(logger) not in ("CSVLogger", "TensorBoardLogger") or logger._version is None:
+        return None
+    return None if "://" in (folder := str(logger.log_dir)) else folder
+
+
 def logger_settings(logger: Any) -> dict[str, Any]:
     """What `set_logger_place` is about to replace."""
     names = (*_LOGGER_FIELDS[logger_kind(logger) or ""], "_wandb_init")

@@ -11,6 +11,7 @@ from typing import Any
 from safelaunch.messages import RUN_DIR_VARIABLE
 from safelaunch.saved import Saved
 
+from ...control import run_files
 from ...control.protection import Protection
 from ...resume.lineage import ProtectCall
 from ...slots.base import Slot
@@ -53,8 +54,8 @@ class TrainerCommits:
         self._made = FrameworkGuard(self._agent, call, objects, added, trainer.state.global_step, _farewell)
         self._made.add_appendix(lists.data)
         self._made.tell_of_settings()
-        if run_dir := os.environ.get(RUN_DIR_VARIABLE):  # absent if it could not be made
-            model_files.keep(trainer, Path(run_dir), self._call.number)
+        if os.environ.get(RUN_DIR_VARIABLE):  # absent if it could not be made
+            model_files.keep(trainer, run_files.run_directory(), self._call.number)
 
     def restore_again(self, saved: Saved) -> None:
         if self._made is not None:

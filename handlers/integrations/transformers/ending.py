@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from . import best_model
 from . import trainer_adapter as adapter
 from .commits import TrainerCommits
 from .progress import TrainerProgress
@@ -21,12 +22,14 @@ class TrainingEnd:
     ) -> None:
         self._trainer, self._progress, self._commits = trainer, progress, commits
         self._is_outside_epoch = is_outside_epoch
+        self._may_lack_best = commits.has_any  # as the loop begins, only a resumed one has
 
     def log(self, original: Original, logs: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         place = self._progress.place
         if not self._is_outside_epoch() or "train_loss" not in logs:
             original(logs, *args, **kwargs)
-        elif place.summary is not None:
+            return
+        if place.summary is not None:
             logs.clear()  # a callback may have taken items out
             logs.update(place.summary)
         else:
@@ -34,6 +37,10 @@ class TrainingEnd:
             original(logs, *args, **kwargs)
             place.summary = dict(logs)
             self._commit("log")
+        if self._may_lack_best:
+            self._may_lack_best = False  # a callback may log such a row too, and on one rank only
+            is_to_load = self._trainer.args.load_best_model_at_end and "best" not in place.ending
+            best_model.forget_if_lost(self._trainer, is_to_load)
 
     def load_best(self, original: Original, *args: Any, **kwargs: Any) -> None:
         if not self._is_outside_epoch():

@@ -7,7 +7,6 @@ import functools
 import json
 import pickle
 import random
-import shutil
 import struct
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ import torch
 from safelaunch.errors import UsageError
 from safelaunch.export import choose_model, has_whole_optimizers, opened, save_file, save_safetensors, whole_folder
 from safelaunch.frameworks import Export
+from safelaunch.reader import Storages
 from safelaunch.saved import GLOBAL_GENERATORS, Saved
 from safelaunch.tensors import from_bytes
 from safelaunch.text import say, some
@@ -31,12 +31,12 @@ from .progress import PROGRESS, TrainerProgress, saved_place, trainer_state
 def export(saved: Saved, resumable: bool) -> Export | None:
     if saved.kinds.get(PROGRESS) != TrainerProgress.kind:
         return None
-    write = functools.partial(_write, resumable=resumable)
+    write = functools.partial(_write, storages=saved.reader.storages, resumable=resumable)
     return Export(saved.reader.folder, write, merges_flat_state=model_files.find(saved) is not None)
 
 
-def _write(checkpoint: Path, out: Path, resumable: bool) -> None:
-    with opened(checkpoint) as saved, whole_folder(out) as folder:
+def _write(checkpoint: Path, out: Path, storages: Storages, resumable: bool) -> None:
+    with opened(checkpoint, storages) as saved, whole_folder(out) as folder:
         layout = model_files.FolderLayout()
         if (constants := model_files.find(saved)) is None:
             say(
@@ -44,8 +44,8 @@ def _write(checkpoint: Path, out: Path, resumable: bool) -> None:
                 "what is needed for those is not in a checkpoint but in its run's `transformers/`"
             )
         else:
-            layout = model_files.FolderLayout.read(constants)
-            shutil.copytree(constants, folder, ignore=shutil.ignore_patterns(model_files.LAYOUT), dirs_exist_ok=True)
+            layout = model_files.FolderLayout.read(constants, storages(constants))
+            model_files.copy(constants, storages(constants), folder)
         _write_weights(saved, layout, folder)
         if resumable:
             _write_training_state(saved, layout, folder)

@@ -5,16 +5,23 @@ They are kept in the run directory for each call of `train`, and again whenever 
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import json
+import tempfile
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from safelaunch.checkpoint import Folder
+from safelaunch.checkpoint import Folder, list_folders
+from safelaunch.errors import UsageError
 from safelaunch.export import whole_folder
+from safelaunch.locations import BucketPath, location
 from safelaunch.saved import Saved
+from safelaunch.side_by_side import TRANSFERS, for_each
+from safelaunch.storage import Storage, names_in
 
 from ...control import link, run_files
 from ...control.remarks import remark
@@ -35,18 +42,18 @@ class FolderLayout:
     format_version: int = FORMAT_VERSION
 
     @classmethod
-    def read(cls, folder: Path) -> FolderLayout:
-        return cls(**json.loads((folder / LAYOUT).read_text()))
+    def read(cls, folder: Path, storage: Storage) -> FolderLayout:
+        return cls(**json.loads(storage.get(folder / LAYOUT)))
 
 
 def _folder(run_directory: Path, call: int, number: int) -> Path:
     return run_directory / "transformers" / f"train-{call}-{number}"
 
 
-def _kept(run_directory: Path, call: int) -> list[Path]:
+def _kept(run_directory: Path, call: int, storage: Storage) -> list[Path]:
     """Oldest first."""
     folders = (_folder(run_directory, call, number) for number in itertools.count())
-    return list(itertools.takewhile(lambda folder: (folder / LAYOUT).exists(), folders))
+    return list(itertools.takewhile(lambda folder: storage.exists(folder / LAYOUT), folders))
 
 
 def _order(checkpoint: Path) -> list[int]:
@@ -71,29 +78,65 @@ def keep(trainer: Any, run_directory: Path, call: int) -> None:
 
 
 def _keep(trainer: Any, model: Any, fingerprint: str, run_directory: Path, call: int) -> None:
-    kept = _kept(run_directory, call)
-    if kept and FolderLayout.read(kept[-1]).fingerprint == fingerprint:
+    kept = _kept(run_directory, call, storage := run_files.storage(run_directory))
+    if kept and FolderLayout.read(kept[-1], storage).fingerprint == fingerprint:
         return
     agent = link.current()
-    resumed = map(Path, filter(None, agent.welcome.resume)) if agent is not None else ()  # perhaps only in memory
+    resumed = map(location, filter(None, agent.welcome.resume)) if agent is not None else ()  # perhaps only in memory
+    saved = (folder.path for folder in list_folders(run_directory / "checkpoints", storage))
     layout = FolderLayout(
         left_out=adapter.keys_left_out(model),
         adapters=adapter.adapter_keys(trainer, model) if adapter.has_adapters(model) else {},
         callbacks=trainer.state.stateful_callbacks,
         fsdp=adapter.fsdp_settings(trainer),
         fingerprint=fingerprint,
-        after=max(map(_order, (*resumed, *run_directory.glob("checkpoints/*"))), default=[]),
+        after=max(map(_order, (*resumed, *saved)), default=[]),
     )
-    with whole_folder(_folder(run_directory, call, len(kept))) as draft:
+    folder = _folder(run_directory, call, len(kept))
+    with _uploaded(folder, storage) if isinstance(folder, BucketPath) else whole_folder(folder) as draft:
         adapter.write_descriptions(trainer, model, draft)
         (draft / LAYOUT).write_text(json.dumps(asdict(layout), default=str))
 
 
+@contextlib.contextmanager
+def _uploaded(folder: Path, storage: Storage) -> Iterator[Path]:
+    """A local folder to fill. Its layout reaches the bucket last, and without that the rest does not count."""
+    with tempfile.TemporaryDirectory(prefix="safelaunch-") as name:
+        yield (draft := Path(name))
+        for stale in list(_files_in(folder, storage)):  # of an upload that was cut short
+            storage.delete(folder / stale)
+        for file in (*_files_in(draft, run_files.storage(draft)), LAYOUT):
+            storage.put(folder / file, (draft / file).read_bytes())
+
+
+def _files_in(folder: Path, storage: Storage) -> Iterator[str]:
+    """The relative paths of all but the layout."""
+    for name in names_in(storage, folder):
+        if name.endswith("/"):
+            yield from (name + inner for inner in _files_in(folder / name, storage))
+        elif name != LAYOUT:
+            yield name
+
+
+def copy(folder: Path, storage: Storage, target: Path) -> None:
+    def fetch(file: str) -> None:
+        (target / file).parent.mkdir(parents=True, exist_ok=True)
+        with open(target / file, "wb") as output:
+            output.writelines(storage.blocks(folder / file))
+
+    for_each(fetch, _files_in(folder, storage), folder, TRANSFERS)
+
+
 def find(saved: Saved) -> Path | None:
     """The files that a checkpoint was trained with. Those of a fork's first are in the run that it came from."""
-    manifest = saved.reader.manifest
-    for path in (saved.reader.folder, *([Path(manifest.forked_from)] if manifest.forked_from else [])):
-        for folder in reversed(_kept(path.parent.parent, manifest.call) if path.parent.name == "checkpoints" else []):
-            if FolderLayout.read(folder).after < _order(path):
-                return folder
-    return None
+    reader = saved.reader
+    if (found := _beside(reader.folder, saved)) is None and reader.manifest.forked_from:
+        with contextlib.suppress(OSError, UsageError):  # our keys need not open that run
+            return _beside(location(reader.manifest.forked_from), saved)
+    return found
+
+
+def _beside(checkpoint: Path, saved: Saved) -> Path | None:
+    storage, call = saved.reader.storages(checkpoint), saved.reader.manifest.call
+    kept = _kept(checkpoint.parent.parent, call, storage) if checkpoint.parent.name == "checkpoints" else []
+    return next((f for f in reversed(kept) if FolderLayout.read(f, storage).after < _order(checkpoint)), None)

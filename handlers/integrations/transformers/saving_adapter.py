@@ -67,8 +67,8 @@ class _RenamingShutil:
         shutil.rmtree(path, *args, **kwargs)
 
 
-def _of_all_ranks(trainer: Any, value: Any = None) -> list[Any]:
-    """Also a barrier. `Trainer`'s save begins with a collective, in `store_flos`, so every rank is in it."""
+def of_all_ranks(trainer: Any, value: Any = None) -> list[Any]:
+    """Also a barrier. `Trainer`'s save and its last log come after a collective, in `store_flos`, on every rank."""
     values = [value] * trainer.args.world_size
     if len(values) > 1 and dist.is_initialized():
         values = [None] * dist.get_world_size()
@@ -84,7 +84,7 @@ def _drafting(trainer: Any, run_dir: str) -> Iterator[None]:
     if leads_node:
         OutputFolder(run_dir, tag).tidy()
         possible = not os.path.islink(final) and OutputFolder(run_dir, tag).can_rename()
-    answers = _of_all_ranks(trainer, (tag, possible))
+    answers = of_all_ranks(trainer, (tag, possible))
     if not all(possible for _, possible in answers):
         yield
         return
@@ -107,10 +107,10 @@ def _drafting(trainer: Any, run_dir: str) -> Iterator[None]:
     @functools.cache
     def publish() -> None:
         patches.close()
-        _of_all_ranks(trainer)
+        of_all_ranks(trainer)
         if leads_node:
             folder.publish(name)
-        _of_all_ranks(trainer)
+        of_all_ranks(trainer)
 
     with contextlib.ExitStack() as patches:
         for writer in _WRITERS:

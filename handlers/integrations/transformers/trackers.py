@@ -9,8 +9,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from safelaunch.messages import RUN_DIR_VARIABLE
-
 from ...control import run_files
 from ...control.remarks import remark
 
@@ -19,7 +17,7 @@ _TIMINGS = ("_runtime", "_per_second", "_time")
 
 
 def _folder() -> Path:
-    return Path(os.environ[RUN_DIR_VARIABLE]) / "transformers"
+    return run_files.run_directory() / "transformers"
 
 
 class TrackerPlaces:

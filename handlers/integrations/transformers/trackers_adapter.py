@@ -116,6 +116,8 @@ def _on_log(original: Any, callback: Any, args: Any, state: Any, control: Any, *
 
 def _start_tensorboard(callback: Any, earlier: str | None, begin_run: Callable[[], None]) -> str:
     if earlier is not None and callback.tb_writer is None:
+        if "://" not in earlier and not os.path.isdir(earlier):
+            remark(f"TensorBoard's folder {earlier} was not on this machine, so it gets only the rows from here on")
         # A log after the training makes a writer too. `on_train_begin` would log the arguments again.
         kind = callback._SummaryWriter
         kind = kind.args[0] if isinstance(kind, functools.partial) and kind.func is _open_writer else kind

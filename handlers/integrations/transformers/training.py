@@ -22,7 +22,7 @@ from ...control.protection import Protection
 from ...control.remarks import remark
 from ...resume.lineage import ProtectCall
 from ...torch_adapter import is_dtensor
-from . import evaluation_workers, planning, saving_adapter, trackers_adapter
+from . import best_model, evaluation_workers, planning, saving_adapter, trackers_adapter
 from . import trainer_adapter as adapter
 from .callback_state import CallbackState
 from .commits import TrainerCommits
@@ -182,6 +182,8 @@ class ProtectedTraining:
                 assert saved is not None
                 self._progress.reapply(saved)
             self._loss.fill_(self._place.loss)
+            if "best" not in self._place.ending:
+                best_model.warn_if_lost(trainer)
         else:
             self._progress.note(self._loss)
             self._place.epoch = state.global_step // self._plan.epoch_steps
