@@ -10,6 +10,7 @@ import os
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, TypeVar
 
@@ -39,6 +40,17 @@ class OpenFile(Protocol):
 
     def close(self) -> None:
         """Let go of what it holds. It may still be read afterwards."""
+
+
+@dataclass(frozen=True)
+class SizedParts:
+    """An object's parts, and about how many bytes they have. Without that, a bucket takes no more than 156 GiB."""
+
+    parts: Iterable[bytes]
+    nbytes: int
+
+    def __iter__(self) -> Iterator[bytes]:
+        return iter(self.parts)
 
 
 class Storage(ABC):
@@ -97,7 +109,7 @@ class Storage(ABC):
 
     def writer(self, path: Path, nbytes: int = 0) -> Sink:
         """As `put_if_absent`, of about `nbytes`. Its errors may come with any of the sink's calls."""
-        return IteratorSink(functools.partial(self.put_if_absent, path))
+        return IteratorSink(lambda parts: self.put_if_absent(path, SizedParts(parts, nbytes)))
 
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> Sequence[R]:
         """Do `work`, which uses this storage, for all items: at once, where that is quicker. Raises the first error."""
@@ -117,8 +129,8 @@ class Storage(ABC):
 
     def link(self, source: Path, target: Path) -> None:
         """Create `target` with the bytes of `source`, as `put_if_absent` would. Deleting one leaves the other."""
-        self.size(source)
-        self.put_if_absent(target, map(bytes, self.blocks(source)))
+        nbytes = self.size(source)
+        self.put_if_absent(target, SizedParts(map(bytes, self.blocks(source)), nbytes))
 
     def put_whole(self, path: Path, parts: Iterable[bytes]) -> None:
         """As `put_if_absent`, but the object appears only once `parts` has ended, and a crash never leaves it short.

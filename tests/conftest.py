@@ -5,6 +5,7 @@ import gc
 import hashlib
 import json
 import os
+import shutil
 import signal
 
 import pytest
@@ -17,6 +18,8 @@ pytest.register_assert_rewrite("support.launching")
 from support.buckets import CLOUD_VARIABLES, BucketServer  # noqa: E402
 from support.launching import RunningLauncher, inherited_environment, train  # noqa: E402
 from support.preloaded import HUGGING_FACE, PreloadedPython, hugging_face_settings  # noqa: E402
+
+_SERVER = pytest.StashKey()
 
 
 def pytest_addoption(parser):
@@ -90,10 +93,23 @@ def undisturbed(tmp_path_factory):
     return finals
 
 
+def _bucket_server(config):
+    if _SERVER not in config.stash:
+        config.stash[_SERVER] = server = BucketServer()
+        config.add_cleanup(server.close)
+    return config.stash[_SERVER]
+
+
+def pytest_collection_finish(session):
+    """The server idles for its first 15 s, in which other tests can run."""
+    wanted = any("bucket_server" in item.fixturenames for item in session.items)
+    if wanted and shutil.which("weed") and not session.config.option.collectonly:
+        _bucket_server(session.config)
+
+
 @pytest.fixture(scope="session")
-def bucket_server():
-    with BucketServer() as server:
-        yield server
+def bucket_server(pytestconfig):
+    return _bucket_server(pytestconfig)
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from safelaunch.checkpoint import MISSING, FileEntry
 from safelaunch.errors import DamagedError
 from safelaunch.locations import location
 from safelaunch.still_files import STILL_FILE, Heritage
-from safelaunch.storage import Storage
+from safelaunch.storage import SizedParts, Storage
 
 from ..protocol.held import FilesStored, StoreFiles
 from ..saving.shares import cause
@@ -27,7 +27,7 @@ def store_files(memory: Storage, storage: Storage, order: StoreFiles) -> FilesSt
         try:
             if not storage.exists(path) and not (STILL_FILE.fullmatch(name) and heritage.link_whole(name, entry)):
                 with contextlib.suppress(FileExistsError):  # another holder has been quicker
-                    storage.put_whole(path, _checked(memory, path, entry))
+                    storage.put_whole(path, SizedParts(_checked(memory, path, entry), entry.size))
         except DamagedError as flaw:
             flaws[name] = str(flaw)
 

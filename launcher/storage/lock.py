@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Protocol
 
 from safelaunch.errors import NodeError, UsageError
 from safelaunch.reading import open_fresh, retried
@@ -27,6 +28,18 @@ class DisplacedError(OSError):
     def __init__(self, holder: str) -> None:
         super().__init__(errno.EBUSY, f"another job has taken the run directory ({holder})")
         self.holder = holder
+
+
+class DirectoryLock(Protocol):
+    """A folder's `RunLock`, or a bucket's `RunLease`."""
+
+    run_dir: Path
+
+    def confirm(self) -> None:
+        """Raises DisplacedError if another job has the directory, and another OSError if that cannot be known."""
+
+    def release(self) -> None:
+        """The agent is about to exit, and writes no more."""
 
 
 class RunLock:
@@ -102,6 +115,9 @@ class RunLock:
             except DisplacedError as error:
                 self._successor = error.holder
                 raise
+
+    def release(self) -> None:
+        """The kernel does it."""
 
     def _look(self) -> tuple[bool, bytes]:
         """Whether the file is as we left it, and the name in it."""

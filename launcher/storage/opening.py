@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 from pathlib import Path
 
-from safelaunch.errors import UsageError
 from safelaunch.locations import BucketPath, parse_location
 from safelaunch.storage import FILE_SYSTEM, Storage
+
+from ..bucket.storage import BucketStorage
 
 
 def open_location(text: str) -> tuple[Path, Storage]:
@@ -20,5 +22,11 @@ def storage_for(path: Path) -> Storage:
     return _bucket(path.scheme, path.bucket) if isinstance(path, BucketPath) else FILE_SYSTEM
 
 
-def _bucket(scheme: str, name: str) -> Storage:
-    raise UsageError(f"{scheme}://{name} is a bucket, and only folders can be used")
+@functools.cache
+def _bucket(scheme: str, name: str) -> BucketStorage:
+    return BucketStorage(scheme, name)
+
+
+def forget_buckets() -> None:
+    """The next use of each reads the environment again."""
+    _bucket.cache_clear()

@@ -12,15 +12,22 @@ import tempfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import pytest
+
+from safelaunch.launcher.bucket.storage import BucketStorage
+from safelaunch.launcher.storage.opening import forget_buckets
+from safelaunch.locations import BucketPath
+
 from .network import DEADLINE, need
 
 CLOUD_VARIABLES = ("AWS_", "GOOGLE_", "AZURE_")
 BUCKET = "runs"
 _PORTS = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
-# It waits in the server's namespace. The first write makes the volumes, which takes the longest.
+_ONE_VOLUME = {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # in place of seven
+# It waits in the server's namespace. After its first write, 4.18 takes no other until it is 15 s old.
 _PREPARE = """
 import sys, time, urllib.request as r
-filer, s3, bucket = sys.argv[1:]
+master, filer, s3, bucket = sys.argv[1:]
 def insist(url, method, data=None, answers=()):
     while True:
         try:
@@ -28,7 +35,9 @@ def insist(url, method, data=None, answers=()):
         except OSError as error:
             if getattr(error, "code", None) in answers:
                 return
-            time.sleep(0.05)
+            time.sleep(0.1)
+insist(f"{filer}/buckets/{bucket}/ready", "PUT", b"ready")
+insist(f"{master}/dir/assign?collection={bucket}", "GET")
 insist(f"{filer}/buckets/{bucket}/ready", "PUT", b"ready")
 insist(f"{s3}/{bucket}", "GET", answers=[403])
 """
@@ -67,7 +76,18 @@ class Place:
         """For code that runs in the test's own process."""
         for key, value in self.env.items():
             monkeypatch.delenv(key) if value is None else monkeypatch.setenv(key, value)
+        forget_buckets()
         return self
+
+    @property
+    def path(self):
+        return BucketPath(self.url)
+
+    def storage(self):
+        """A `BucketStorage` of its own, which leaves this process's environment as it was."""
+        with pytest.MonkeyPatch.context() as patch:
+            self.give_to(patch)
+            return BucketStorage("s3", self.bucket)
 
     def through(self, proxy):
         return replace(self, endpoint=proxy.endpoint)
@@ -108,7 +128,7 @@ class BucketServer:
         self.port = self._ports["s3.port"]
         self.endpoint = f"http://{self._address}:{self.port}"
         self.key, self.secret = "KEY" + secrets.token_hex(8).upper(), secrets.token_hex(20)
-        self.process = None
+        self.process = self._preparing = None
         try:
             self._start()
         except BaseException:
@@ -139,23 +159,24 @@ class BucketServer:
             self.process = subprocess.Popen(
                 [*self._prefix, *keeper, shutil.which("weed"), "server", *(f"-{k}={v}" for k, v in flags.items())],
                 cwd=self._directory,
-                env={"PATH": os.environ["PATH"], "HOME": str(self._directory), **keys},
+                env={"PATH": os.environ["PATH"], "HOME": str(self._directory), **keys, **_ONE_VOLUME},
                 stdin=subprocess.PIPE,
                 stdout=output,
                 stderr=output,
             )
-        filer = f"http://127.0.0.1:{self._ports['filer.port']}"
-        try:
-            command = [*self._prefix, sys.executable, "-SI", "-c", _PREPARE, filer, self.endpoint, BUCKET]
-            subprocess.run(command, check=True, timeout=DEADLINE)
-        except subprocess.TimeoutExpired:
-            raise AssertionError(f"SeaweedFS does not start:\n{log.read_text()}") from None
+        master, filer = (f"http://127.0.0.1:{self._ports[name]}" for name in ("master.port", "filer.port"))
+        command = [*self._prefix, sys.executable, "-SI", "-c", _PREPARE, master, filer, self.endpoint, BUCKET]
+        self._preparing = subprocess.Popen(["timeout", str(DEADLINE), *command])
 
     def place(self):
-        """A fresh prefix."""
+        """A fresh prefix. It waits until the server is ready."""
+        assert self._preparing.wait() == 0, f"SeaweedFS does not start:\n{(self._directory / 'log').read_text()}"
         return Place(self.endpoint, self.key, self.secret, f"test-{secrets.token_hex(6)}/run")
 
     def close(self):
+        if self._preparing is not None:
+            self._preparing.terminate()
+            self._preparing.wait()
         if self.process is not None:
             self.process.communicate(b"\n")
         for port in self._ports.values():  # no flag moves these

@@ -21,10 +21,11 @@ class MemoryStorage(Storage):
             self._objects[str(path)] = bytes(data)
 
     def put_if_absent(self, path, parts=()):
+        data = b"".join(parts)
         with self._lock:
             if str(path) in self._objects:
                 raise _error(errno.EEXIST, path)
-            self._objects[str(path)] = b"".join(parts)
+            self._objects[str(path)] = data
 
     def get(self, path, start=0, length=None):
         return self._object(path)[start:][:length]
