@@ -78,11 +78,14 @@ def train(argv: Sequence[str], once_handling_signals: Callable[[], None] = lambd
     from .agent import Agent
     from .node import blame
     from .options import parse
+    from .storage.rundir import release_leases
 
     options = parse(argv)
-    with blame.judging(options.torchrun):
-        agent = Agent(options)
-    with contextlib.closing(agent):
+    with contextlib.ExitStack() as ending:
+        ending.callback(release_leases)
+        with blame.judging(options.torchrun):
+            agent = Agent(options)
+        ending.callback(agent.close)
         once_handling_signals()
         gc.freeze()  # so that a collection looks only at what the attempts leave behind
         agent.run()

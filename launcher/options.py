@@ -23,6 +23,7 @@ from torch.distributed.launcher.api import LaunchConfig
 from safelaunch import __version__, command_line
 from safelaunch.errors import NodeError, UsageError
 from safelaunch.frameworks import frameworks
+from safelaunch.locations import BucketPath, parse_location
 from safelaunch.messages import Program
 from safelaunch.text import shorten
 
@@ -133,9 +134,10 @@ def positive(text: str) -> int:
 
 
 def _folder(text: str) -> str:
-    if not text.strip() or "://" in text:
+    if not text.strip():
         raise argparse.ArgumentTypeError(f"{text!r} is not the path of a folder")
-    return os.path.expanduser(text)
+    found = parse_location(text)
+    return str(found) if isinstance(found, BucketPath) else os.path.expanduser(text)
 
 
 def _count(text: str) -> int:

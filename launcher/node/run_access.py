@@ -19,6 +19,7 @@ from ..loop import in_thread
 from ..options import Options, launch_config
 from ..protocol.membership import Ledger
 from ..storage.checkpoints import Checkpoint
+from ..storage.opening import storage_for
 from ..storage.rundir import RunDirectory
 from .interfaces import OPENING_SECONDS, UNANSWERED
 
@@ -79,7 +80,7 @@ class NodeRun:
 
     def join(self, ledger: Ledger) -> None:
         theirs, host = location(ledger.run_dir), socket.gethostname()
-        self.shared = RunDirectory.is_marked(theirs, ledger.launch)
+        self.shared = RunDirectory.is_marked(theirs, ledger.launch, storage_for(theirs))
         problem = f"the run directory {theirs} is not on storage that all nodes share: {host} has another"
         if (self._options.run_dir is not None or ledger.protected) and not self.shared:
             if ledger.attempt >= 0:  # the run is there, so this node lacks a mount

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from safelaunch.asking import SaveNeeded
 from safelaunch.checkpoint import MANIFEST
+from safelaunch.locations import BucketPath
 
 from ..loop import Loop
 from ..storage.lock import DisplacedError
@@ -17,6 +18,7 @@ from .run_access import NodeRun
 
 _LOOK_SECONDS = 0.5  # well under the time that a second job needs to start
 _LOOKS_PER_TRY = 20
+_LOOKS_PER_REQUEST = 20  # for the newest checkpoint in a bucket, where each request has a price
 
 
 class RunWatch:
@@ -25,6 +27,7 @@ class RunWatch:
     def __init__(self, loop: Loop, access: NodeRun, node: LocalNode, me: str, alone: bool) -> None:
         self._loop, self._access, self._node, self._me, self._alone = loop, access, node, me, alone
         self._misses: Counter[str] = Counter()  # by checkpoint
+        self._looks = 0
         loop.later(_LOOK_SECONDS, self._look)
 
     def _latest(self) -> str | None:
@@ -37,6 +40,9 @@ class RunWatch:
             self._loop.later(_LOOK_SECONDS, self._look)
             return
         run, latest = self._access.run, self._latest()
+        self._looks, stride = self._looks + 1, _LOOKS_PER_REQUEST if isinstance(run.path, BucketPath) else 1
+        if self._looks % stride:
+            latest = None
 
         def is_there() -> bool:
             run.lock.confirm()
@@ -47,21 +53,23 @@ class RunWatch:
                 self._give_way(run, ledger.launch, error.holder)
                 return
             if error is None and not answer.result() and latest is not None and latest == self._latest():
-                self._replace(run, latest)
+                self._replace(run, latest, stride)
             self._loop.later(_LOOK_SECONDS, self._look)
 
         self._loop.then(is_there, judge)
 
-    def _replace(self, run: RunDirectory, name: str) -> None:
+    def _replace(self, run: RunDirectory, name: str, looks: int) -> None:
         if not self._misses[name]:
             run.checkpoints.note_gone(name)
             self._node.note("deleted", f"warning: the newest checkpoint, {name}, has been deleted; saving another")
         if self._misses[name] % _LOOKS_PER_TRY == 0:
             self._node.to_leader.emit(SaveNeeded("the checkpoint in place of a deleted one"))
-        self._misses[name] += 1
+        self._misses[name] += looks
 
     def _give_way(self, run: RunDirectory, launch: str, holder: str) -> None:
         aside = run.path.with_name(f"{run.path.name}.displaced-{launch}")
+        if isinstance(run.path, BucketPath) and not run.path.key:  # what is beside it is another bucket
+            aside = run.path / f"displaced-{launch}"
 
         def stop(opened: Future[RunDirectory]) -> None:
             if (error := opened.exception()) is None:

@@ -16,7 +16,7 @@ from typing import Any
 from safelaunch.locations import location
 from safelaunch.range_cache import CAPACITY_BYTES, CachedFile, RangeCache
 from safelaunch.relay import FrameSocket, error_fields
-from safelaunch.storage import Storage
+from safelaunch.storage import SizedParts, Storage
 from safelaunch.transfer import Transfer
 
 from ..loop import Loop
@@ -118,11 +118,11 @@ class StorageRelay:
                 yield frames.take(nbytes)
             has_all = True
 
-        def tell(_: Transfer) -> None:
+        def tell(transfer: Transfer) -> None:
             if self._closed:
                 raise OSError(errno.ECANCELED, "it was given up")
-            if has_all:
+            if transfer.take_moved() and has_all:
                 with sending:
                     frames.send({"moved": True})
 
-        Transfer(tell).run(lambda: storage.put_if_absent(path, parts()))
+        Transfer(tell).run(lambda: storage.put_if_absent(path, SizedParts(parts(), about) if about else parts()))

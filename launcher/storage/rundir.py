@@ -14,35 +14,52 @@ from pathlib import Path
 
 from safelaunch.errors import MachineError, NodeError, StorageError
 from safelaunch.files import sync_directory, text_bytes
+from safelaunch.locations import BucketPath, parse_location
 from safelaunch.storage import FILE_SYSTEM, Storage
 from safelaunch.text import say
 
+from ..bucket.check import check_bucket
+from ..bucket.lease import RunLease
+from ..bucket.storage import BucketStorage
 from .checkpoints import Checkpoints
+from .local_folder import DEFAULT_PARENT, local_folder
 from .lock import LockedFolder, RunLock
+from .opening import storage_for
 from .recorder import Recorder
 
 _PASSING = (errno.EIO, errno.ESTALE, errno.ETIMEDOUT, errno.ENOTCONN)  # no flag is to blame for these
-DEFAULT_PARENT = "safelaunch-runs"
 MARK_VERSION = 1
+
+_leases: list[RunLease] = []  # that this process holds
 
 
 class RunDirectory(Recorder):
-    """A run's directory. The lock, events, logs and tracebacks are always files; the rest goes to `storage`."""
+    """A run's directory, in a folder or a bucket. `local` is a folder of this node's: the same, or one beside it."""
 
     def __init__(
         self, path: Path, warn: Callable[[str], None], unprotectable: str | None = None, job: str | None = None
     ) -> None:
         """`job` names a job of several nodes, whose agents all hold the directory."""
         self.unprotectable = unprotectable
-        self.local = path
-        self.logs = path / "logs"
         self._job, self._launch = job, ""
-        (path / "events").mkdir(parents=True, exist_ok=True)
-        self.lock = RunLock(path, job, self._mend)
-        self.storage = LockedFolder(self.lock)
-        super().__init__(path, Checkpoints(path / "checkpoints", warn, self.storage), self.lock.confirm)
+        self.lock: RunLock | RunLease
+        self.storage: Storage
+        if isinstance(path, BucketPath):
+            bucket = storage_for(path)
+            assert isinstance(bucket, BucketStorage)
+            check_bucket(bucket, path)
+            self.local = local_folder(path)
+            self.lock = RunLease(bucket, path, job, self._mend)
+            self.storage = self.lock.storage
+            _leases.append(self.lock)
+        else:
+            (path / "events").mkdir(parents=True, exist_ok=True)
+            self.local, self.lock = path, RunLock(path, job, self._mend)
+            self.storage = LockedFolder(self.lock)
+        self.logs = self.local / "logs"
+        super().__init__(path, Checkpoints(path / "checkpoints", warn, self.storage), self.lock.confirm, self.local)
         self._lay_out()
-        for directory in (path, self.checkpoints.directory):
+        for directory in (self.local, self.local / "checkpoints"):
             if directory.exists():
                 tempfile.TemporaryFile(dir=directory).close()
 
@@ -50,7 +67,7 @@ class RunDirectory(Recorder):
     def open(cls, named: str | None, job: str | None, warn: Callable[[str], None]) -> RunDirectory:
         if named is not None:
             try:
-                return cls(Path(named).absolute(), warn, job=job)
+                return cls(parse_location(named).absolute(), warn, job=job)
             except OSError as error:
                 if error.errno in _PASSING:
                     raise NodeError(f"cannot open the run directory {named}: {error.strerror}") from error
@@ -73,7 +90,7 @@ class RunDirectory(Recorder):
         return cls(fallback, warn, f"the script protects its state, but {problem}; name a folder with --run-dir", job)
 
     def _lay_out(self) -> None:
-        _sync_way_to(self.path)
+        _sync_way_to(self.local)
         for directory in (self.checkpoints.directory, self.checkpoints.history.directory) if self._job else ():
             self.storage.make_folder(directory)  # NFS would remember for a minute that another node had yet to make it
 
@@ -111,6 +128,12 @@ class RunDirectory(Recorder):
             if error.errno != errno.EACCES:  # else that path is someone else's on this machine
                 raise
             return False
+
+
+def release_leases() -> None:
+    """The agent ends. The kernel drops a folder's lock, but the next launch would have to wait a bucket's out."""
+    while _leases:
+        _leases.pop().release()
 
 
 def _mark(run_dir: Path, launch: str) -> Path:

@@ -108,7 +108,7 @@ class MultiNodeJob(Notes, contextlib.ExitStack):
             self.etcd = self.enter_context(EtcdCluster(directory / "network", ports, self.network.switch))
             self.flags.append(f"--rdzv-endpoint={self.etcd.endpoints}")
 
-    def start(self, *names, flags=(), run_dir="run", env=None):
+    def start(self, *names, flags=(), run_dir="run", env=None, directory=None):
         for name in names:
             if self.caching and name not in self.mounted:
                 self.run.mkdir(exist_ok=True)
@@ -117,7 +117,7 @@ class MultiNodeJob(Notes, contextlib.ExitStack):
             arguments = [*self.flags, *([f"--run-dir={run_dir}"] if run_dir else []), *flags]
             arguments += [SCRIPTS / self.script, json.dumps(self.config)]
             agent = RunningLauncher(
-                self.directory,
+                directory or self.directory,
                 arguments,
                 host=self.network.host(name),
                 env={"GLOO_SOCKET_IFNAME": None, **(env or {})},
