@@ -23,7 +23,7 @@ from torch.distributed.launcher.api import LaunchConfig
 from safelaunch import __version__, command_line
 from safelaunch.errors import NodeError, UsageError
 from safelaunch.frameworks import frameworks
-from safelaunch.locations import BucketPath, parse_location
+from safelaunch.locations import BucketPath, is_url, parse_location
 from safelaunch.messages import Program
 from safelaunch.text import shorten
 
@@ -63,7 +63,7 @@ class Options:
     replace_on_oom: bool = False
     strict_resume: bool = False
     keep_every: Interval = field(default_factory=Interval)
-    resume_from: int | str | None = None  # a step, or an absolute path
+    resume_from: int | str | None = None  # a step, an absolute path or a URL
     skip_batches: int = 0
     take_new_settings: bool = False
     on_nonfinite: str = "warn"
@@ -149,7 +149,7 @@ def _count(text: str) -> int:
 def _step_or_folder(text: str) -> int | str:
     if re.fullmatch(r"[-+]?[0-9]+", text.strip()):
         return _count(text)
-    return os.path.abspath(_folder(text))
+    return place if is_url(place := _folder(text)) else os.path.abspath(place)
 
 
 def _on_nonfinite(text: str) -> str:
@@ -305,6 +305,8 @@ def parse(argv: Sequence[str]) -> Options:
         raise UsageError("--max-restarts cannot be negative")
     if arguments.skip_batches and arguments.resume_from is None:
         raise UsageError("--skip-batches needs --resume-from, with the step after which the batches are passed over")
+    if is_url(arguments.log_dir or "") and not arguments.logs_specs:  # torchrun would make a local folder of it
+        raise UsageError("--log-dir must be a folder; logs are not kept in a bucket")
     if isinstance(arguments.resume_from, int) and arguments.run_dir is None:
         raise UsageError("--resume-from with a step needs --run-dir, with the run that has that step")
     with blame.judging(arguments):

@@ -12,11 +12,10 @@ from safelaunch import codec, errors
 from safelaunch.errors import StorageError, UsageError
 from safelaunch.files import replace_text
 from safelaunch.locations import BucketPath, is_url, parse_location
-from safelaunch.side_by_side import for_each
 from safelaunch.storage import Storage, names_in
 from safelaunch.text import say, table
 
-from .storage.opening import open_location
+from .storage.opening import check_readable, open_location
 from .tools import export, html_report, listing, pinning, run_report, save
 
 LISTING_VERSION = 1
@@ -43,6 +42,7 @@ def run(argv: Sequence[str]) -> int:
     out = local_path(arguments.out) if arguments.command == "export" else None
     page = local_path(arguments.html) if arguments.command == "report" and arguments.html is not None else None
     directory, storage = open_location(arguments.run_dir)
+    check_readable(directory, storage)
     if arguments.command != "export" or not export.is_checkpoint(directory):
         _check_run_dir(directory, storage)
     if out is not None:
@@ -69,7 +69,7 @@ def _check_run_dir(directory: Path, storage: Storage) -> None:
         return
     if isinstance(directory, BucketPath):
         folders: list[Path] = [directory / name for name in sorted(names) if name.endswith("/")][-_SEARCHED:]
-        listings = for_each(lambda folder: names_in(storage, folder), folders, directory)
+        listings = storage.each(lambda folder: names_in(storage, folder), folders)
         inner = [folder for folder, found in zip(folders, listings, strict=True) if "events/" in found]
     else:
         inner = sorted(path.parent for path in directory.glob("*/events"))

@@ -10,6 +10,7 @@ from .errors import UsageError
 
 SCHEMES = ("s3", "gs", "az")
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_MISTYPED = re.compile(rf"\s*(({'|'.join(SCHEMES)})(:|//)|(https?|file):/)|.*://", re.IGNORECASE | re.DOTALL)
 _BUCKET = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]*")
 
 
@@ -63,10 +64,8 @@ def is_url(text: str) -> bool:
 def parse_location(text: str) -> Path:
     """What a user has typed. A folder stays as relative as it was. Raises UsageError for a URL that will not do."""
     if (match := _URL.fullmatch(text)) is None:
-        if _has_lost_a_slash(Path(text)):
-            raise UsageError(
-                f"a bucket's URL has two slashes after its scheme, as in {text.split(':')[0]}://bucket/run"
-            )
+        if _MISTYPED.match(text) or _has_lost_a_slash(Path(text)):
+            raise UsageError("that is nearly a URL; write a bucket's as s3://bucket/run, with two slashes and no space")
         return Path(text)
     scheme, (bucket, *names) = match[1].lower(), match[2].removesuffix("/").split("/")
     if re.search(r"[@?#]", match[2]):  # the text is not repeated, since it may hold a key

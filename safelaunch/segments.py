@@ -6,7 +6,6 @@ import itertools
 import secrets
 from pathlib import Path
 
-from .side_by_side import for_each
 from .storage import Storage, names_in
 
 SEGMENT_BYTES = 1 << 16
@@ -45,4 +44,4 @@ def read_appended(storage: Storage, file: Path) -> bytes:
     """All that any writer has added to `in_own_folder(file)`. Each writer's part is in order."""
     folder = in_own_folder(file).parent
     names = sorted(name for name in names_in(storage, folder) if name.endswith(file.suffix))
-    return b"".join(for_each(storage.get, (folder / name for name in names), folder))
+    return b"".join(storage.each(storage.get, (folder / name for name in names)))

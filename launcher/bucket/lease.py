@@ -87,6 +87,17 @@ class LeaseWatch:
         return not record.released and asked - self._since < record.seconds
 
 
+def seems_held(storage: BucketStorage, run_dir: Path) -> bool:
+    """Whether it was renewed within a lease. This sets the server's clock against ours, so nothing may depend on it."""
+    if (renewed := storage.objects.list(storage.key(run_dir)).get(_LOCK)) is None:
+        return False
+    try:
+        record = _parse(storage.get(run_dir / _LOCK))
+    except FileNotFoundError:
+        return False
+    return not record.released and time.time() - renewed.timestamp() < record.seconds
+
+
 class RunLease:
     """As `RunLock`. Each agent of the job also keeps an object of its own, so that the last to leave can tell."""
 

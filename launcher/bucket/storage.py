@@ -8,6 +8,7 @@ import contextvars
 import copy
 import errno
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent import futures
@@ -114,12 +115,12 @@ class BucketStorage(Storage):
                 read.add_done_callback(lambda _: _RANGES.release())
 
     def each(self, work: Callable[[T], R], items: Iterable[T]) -> Sequence[R]:
-        with futures.ThreadPoolExecutor(_AT_ONCE, "safelaunch-bucket") as pool:
-            begun = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
-            try:
-                return [one.result() for one in begun]
-            finally:
-                pool.shutdown(cancel_futures=True)
+        pool = futures.ThreadPoolExecutor(_AT_ONCE, "safelaunch-bucket")
+        begun = [pool.submit(contextvars.copy_context().run, work, item) for item in items]
+        try:
+            return [one.result() for one in begun]
+        finally:  # Ctrl-C does not wait for a long read
+            pool.shutdown(wait=sys.exc_info()[0] is not KeyboardInterrupt, cancel_futures=True)
 
     def list(self, folder: Path) -> Sequence[str]:
         if not (names := self.objects.list(self.key(folder))):

@@ -8,12 +8,14 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from safelaunch.checkpoint import flaw_of
+from safelaunch.errors import UsageError
 from safelaunch.locations import location
 from safelaunch.messages import Message
-from safelaunch.storage import Storage
 
 from ..clock import Clock
 from ..protocol.checks import CheckFiles, FilesChecked
+from ..storage.checkpoints import Checkpoints
+from ..storage.selection import storage_of
 
 THREADS = 4
 
@@ -25,8 +27,10 @@ class _CalledOffError(Exception):
 class FileCheck:
     """Carries out one `CheckFiles`."""
 
-    def __init__(self, clock: Clock, storage: Storage, order: CheckFiles, reply: Callable[[Message], None]) -> None:
-        self._clock, self._storage, self._order, self._reply = clock, storage, order, reply
+    def __init__(
+        self, clock: Clock, checkpoints: Checkpoints, order: CheckFiles, reply: Callable[[Message], None]
+    ) -> None:
+        self._clock, self._checkpoints, self._order, self._reply = clock, checkpoints, order, reply
         self._waiting = deque(order.files.items())
         self._lock = threading.Lock()
         self._nbytes, self._flaws = 0, dict[str, str | None]()  # since the last report
@@ -46,7 +50,8 @@ class FileCheck:
                 path, entry = self._waiting.popleft()
             except IndexError:
                 return
-            flaw = flaw_of(location(path), entry, self._storage, self._count)
+            file = location(path)  # it may be another run's, on another storage
+            flaw = flaw_of(file, entry, storage_of(self._checkpoints, file), self._count)
             with self._lock:
                 self._flaws[path] = flaw
 
@@ -62,7 +67,7 @@ class FileCheck:
             return
         try:
             thread.result()
-        except OSError as error:
+        except (OSError, UsageError) as error:  # the second: this node has no client for that storage
             self.stop()
             self._report(str(error))
         else:

@@ -171,7 +171,7 @@ class LocalNode:
             case Reported():
                 self._note_report(message)
             case CheckFiles():
-                self._checks.append(FileCheck(self.clock, self.access.run.checkpoints.storage, message, reply))
+                self._checks.append(FileCheck(self.clock, self.access.run.checkpoints, message, reply))
             case StopChecking():
                 self._stop_checks()
             case DropHeld():

@@ -18,6 +18,7 @@ from safelaunch.still_files import retire
 from ..leader.context import LeaderContext
 from ..meter import metered
 from ..storage.checkpoints import Checkpoint
+from ..storage.selection import storage_of
 from .doubts import send_away
 from .verification import Verification
 
@@ -78,7 +79,7 @@ class CheckpointFinder:
 
         Raises DamagedError.
         """
-        storage, held = self._context.checkpoints.storage, contextlib.ExitStack()
+        storage, held = storage_of(self._context.checkpoints, folder), contextlib.ExitStack()
 
         def hold() -> Checkpoint:
             try:
@@ -125,7 +126,7 @@ class _Search:
 
     def _unread(self, checkpoint: Checkpoint, every_byte: bool) -> dict[str, FileEntry]:
         """The files of its lineage, but for those that have been read under any name. Raises DamagedError."""
-        storage, files = self._context.checkpoints.storage, dict[FileEntry, list[Path]]()
+        storage, files = storage_of(self._context.checkpoints, checkpoint.path), dict[FileEntry, list[Path]]()
         for name in filter(None, reversed(checkpoint.lineage)):
             manifest = self._manifest(checkpoint, folder := checkpoint.path.with_name(name))
             for file, entry in manifest.files.items() if every_byte or not manifest.has_block_sums else ():
@@ -141,7 +142,7 @@ class _Search:
         if folder == checkpoint.path:
             return checkpoint.manifest
         try:
-            return ckpt.read_manifest(folder, self._context.checkpoints.storage)
+            return ckpt.read_manifest(folder, storage_of(self._context.checkpoints, folder))
         except DamagedError as error:
             raise DamagedError(f"it builds on {folder.name}, whose {error}") from error
 

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from safelaunch.segments import log_name
-from safelaunch.side_by_side import for_each
 from safelaunch.storage import Storage, names_in
 
 _SUFFIX = ".jsonl"
@@ -46,7 +45,7 @@ def attempts_among(names: Sequence[str]) -> list[int]:
     return [int(match[1]) for match in map(_ATTEMPT.fullmatch, names) if match]
 
 
-def read_all(run_dir: Path, storage: Storage) -> list[tuple[str, bytes]]:
+def read_all(run_dir: Path, storage: Storage) -> Sequence[tuple[str, bytes]]:
     """Each log or segment, with the name of its host."""
     names = sorted(names_in(storage, folder := run_dir / "events"))
     logs = [(name.removesuffix(_SUFFIX), folder / name) for name in names if name.endswith(_SUFFIX)]
@@ -54,6 +53,6 @@ def read_all(run_dir: Path, storage: Storage) -> list[tuple[str, bytes]]:
     def segments_in(attempt: Path) -> list[tuple[str, Path]]:
         return [(log_name(n), attempt / n) for n in sorted(names_in(storage, attempt)) if n.endswith(_SUFFIX)]
 
-    for found in for_each(segments_in, (folder / name for name in names if _ATTEMPT.fullmatch(name)), run_dir):
+    for found in storage.each(segments_in, (folder / name for name in names if _ATTEMPT.fullmatch(name))):
         logs += found
-    return for_each(lambda log: (log[0], storage.get(log[1])), logs, run_dir)
+    return storage.each(lambda log: (log[0], storage.get(log[1])), logs)

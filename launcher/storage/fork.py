@@ -10,8 +10,7 @@ from pathlib import Path
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.locations import BucketPath
-from safelaunch.side_by_side import TRANSFERS, for_each
-from safelaunch.storage import Storage
+from safelaunch.storage import SizedParts, Storage
 
 from .checkpoints import Checkpoint, Checkpoints
 from .selection import storage_of
@@ -37,7 +36,7 @@ def fork(checkpoints: Checkpoints, source: Checkpoint, attempt: int, go_on: Call
                 checkpoints.begin(folder)
                 made.append(folder)
                 copy = functools.partial(_copy, theirs, original, storage, folder, go_on)
-                for_each(copy, manifest.files, original if isinstance(original, BucketPath) else folder, TRANSFERS)
+                (theirs if isinstance(original, BucketPath) else storage).each(copy, manifest.files)
             manifest = dataclasses.replace(
                 manifest, attempt=attempt, earlier=tuple(lineage), milestone=True, forked_from=str(original)
             )
@@ -63,4 +62,4 @@ def _copy(theirs: Storage, original: Path, ours: Storage, folder: Path, go_on: C
     if theirs is ours:
         ours.link(original / name, folder / name)
     else:
-        ours.put_if_absent(folder / name, parts())
+        ours.put_if_absent(folder / name, SizedParts(parts(), theirs.size(original / name)))

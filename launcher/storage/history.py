@@ -18,7 +18,6 @@ from pathlib import Path
 
 from safelaunch import codec
 from safelaunch.checkpoint import Folder
-from safelaunch.side_by_side import for_each
 from safelaunch.storage import FILE_SYSTEM, Storage, names_in
 
 from ..protocol.membership import Opening
@@ -225,7 +224,7 @@ class History:
 
     def read(self) -> Past:
         numbers = self._numbers()
-        for_each(self.beginning, (number for number in numbers if number not in self._read), self.directory)
+        self._storage.each(self.beginning, (number for number in numbers if number not in self._read))
         return Past({number: self._read[number] for number in numbers if number in self._read})
 
     def passed_over_by(self, folder: Folder) -> int | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from safelaunch.locations import BucketPath, parse_location
 from safelaunch.storage import FILE_SYSTEM, Storage
 
+from ..bucket.check import check_bucket
 from ..bucket.storage import BucketStorage
 
 
@@ -20,6 +21,12 @@ def open_location(text: str) -> tuple[Path, Storage]:
 def storage_for(path: Path) -> Storage:
     """It confirms no lock, so a job writes to its own run directory through `RunDirectory.storage`."""
     return _bucket(path.scheme, path.bucket) if isinstance(path, BucketPath) else FILE_SYSTEM
+
+
+def check_readable(path: Path, storage: Storage) -> None:
+    """For a run that is only read. A missing bucket or wrong keys raise UsageError, and pass for no empty run."""
+    if isinstance(storage, BucketStorage):
+        check_bucket(storage, path, writing=False)
 
 
 @functools.cache

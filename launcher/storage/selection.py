@@ -11,11 +11,10 @@ from pathlib import Path
 from safelaunch.checkpoint import MANIFEST, UNPUBLISHED, Folder, list_folders, read_manifest
 from safelaunch.errors import DamagedError, UsageError
 from safelaunch.locations import BucketPath, location
-from safelaunch.side_by_side import for_each
 from safelaunch.storage import Storage, names_in
 
 from .checkpoints import Checkpoint, Checkpoints
-from .opening import storage_for
+from .opening import check_readable, storage_for
 
 _LISTED = 40  # steps in a message
 
@@ -35,6 +34,7 @@ def named(checkpoints: Checkpoints, wanted: int | str) -> Path:
         return at_step(checkpoints, wanted).path
     path = location(wanted)
     storage = storage_of(checkpoints, path)
+    check_readable(path, storage)
     names = names_in(storage, path)
     if MANIFEST in names:
         return path
@@ -109,7 +109,7 @@ def steps_there(checkpoints: Checkpoints, near: int = 0) -> str:
     """The run's checkpoints, for a message. Of very many, those nearest to a step."""
     folders, past = list_folders(checkpoints.directory, checkpoints.storage), checkpoints.history.read()
     nearest = sorted(folders, key=lambda folder: abs(folder.step - near))[:_LISTED]
-    published = for_each(lambda folder: is_published(checkpoints, folder), nearest, checkpoints.directory)
+    published = checkpoints.storage.each(lambda folder: is_published(checkpoints, folder), nearest)
     shown = list(itertools.compress(nearest, published))
     live = {folder.step for folder in shown if past.passed_over_by(folder) is None}
     abandoned = {folder.step for folder in shown} - live

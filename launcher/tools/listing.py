@@ -10,7 +10,6 @@ from pathlib import Path
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import DamagedError
-from safelaunch.side_by_side import REQUESTS, TRANSFERS, for_each
 from safelaunch.still_files import retire
 from safelaunch.storage import Storage
 from safelaunch.text import size
@@ -88,8 +87,8 @@ def rows(directory: Path, verify: bool) -> list[Row]:
     """A row for each checkpoint, newest first."""
     storage = storage_for(directory)
     past, pins = History(directory.parent, storage).read(), Pins(directory.parent, storage).read()
-    folders, at_once = ckpt.list_folders(directory, storage), TRANSFERS if verify else REQUESTS
-    found = for_each(lambda folder: _describe(folder, storage, verify, past, pins), folders, directory, at_once)
+    folders = ckpt.list_folders(directory, storage)
+    found = storage.each(lambda folder: _describe(folder, storage, verify, past, pins), folders)
     return [row for row in found if row is not None]
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from safelaunch.text import count, duration, printable, some, table
 
+from ..bucket.lease import seems_held
+from ..bucket.storage import BucketStorage
 from ..diagnosis.failures import Failure
 from ..diagnosis.report import root_cause_text
 from ..storage.lock import is_held
@@ -71,7 +73,8 @@ def headline_of(root: Failure) -> str:
 
 def gather(run_dir: Path) -> RunReport:
     storage = storage_for(run_dir)
-    live, events = is_held(run_dir), timeline.read_events(run_dir, storage)
+    live = seems_held(storage, run_dir) if isinstance(storage, BucketStorage) else is_held(run_dir)
+    events = timeline.read_events(run_dir, storage)
     attempts = tuple(timeline.attempts(events, timeline.read_reports(run_dir, storage), live))
     last = attempts[-1].attempt if attempts else -1
     status = next((e.status for e in reversed(events) if e.event == "job_ended" and e.attempt >= last), None)

@@ -20,6 +20,7 @@ from safelaunch.locations import BucketPath
 from safelaunch.storage import Storage
 from safelaunch.text import say, size
 
+from ..bucket.lease import LeaseWatch
 from ..loop import in_thread
 from ..storage.lock import is_held
 from ..storage.opening import storage_for
@@ -51,7 +52,8 @@ def run(run_dir: Path, keep: bool, timeout: float | None) -> int:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, lambda number, _: _leave(number))
     storage = storage_for(run_dir)
-    folder = run_dir / "checkpoints" / request(run_dir, keep, timeout, storage, lambda: is_held(run_dir))
+    is_locked = LeaseWatch(storage, run_dir).is_held if isinstance(run_dir, BucketPath) else lambda: is_held(run_dir)
+    folder = run_dir / "checkpoints" / request(run_dir, keep, timeout, storage, is_locked)
     with contextlib.suppress(DamagedError, OSError):  # this machine may not see it yet
         manifest = read_manifest(folder, storage)
         say(f"saved step {manifest.step} ({size(manifest.nbytes)}){', which is never pruned' if keep else ''}")
@@ -94,7 +96,7 @@ def _await_answer(
 ) -> str:
     run_dir, heard_at = requests.directory.parent, time.monotonic()
     receipt: SaveReceipt | None = None
-    was_locked, free_since = False, math.inf
+    locked, was_locked, free_since = False, False, math.inf
     for beat in itertools.count():
         try:
             requests.put(name, SaveRequest(beat, keep))
@@ -114,7 +116,8 @@ def _await_answer(
             if found.note and (receipt is None or found.note != receipt.note):
                 say(f"{found.note}; the job tries again")
             receipt, heard_at = found, now
-        locked = is_locked()
+        with contextlib.suppress(OSError):
+            locked = is_locked()
         was_locked, free_since = was_locked or locked, math.inf if locked else min(free_since, now)
         if now - max(heard_at, free_since) > ABSENT_SECONDS and (was_locked or receipt is None):
             gone = "the job has ended before it could save" if was_locked else f"no job is running in {run_dir}"

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import codec
-from safelaunch.side_by_side import for_each
 from safelaunch.storage import FILE_SYSTEM, Storage, names_in
 from safelaunch.text import some
 
@@ -85,7 +84,7 @@ def _first(events: Iterable[Event], *names: str) -> Event | None:
 def read_reports(run_dir: Path, storage: Storage) -> dict[int, Report]:
     """By attempt, those that can be read."""
     failed = event_logs.attempts_among(names_in(storage, run_dir / "failures"))
-    reports = for_each(lambda attempt: read_report(run_dir, attempt, storage), failed, run_dir)
+    reports = storage.each(lambda attempt: read_report(run_dir, attempt, storage), failed)
     return {attempt: report for attempt, report in zip(failed, reports, strict=True) if report is not None}
 
 

@@ -21,7 +21,7 @@ def test_a_url_is_joined_and_taken_apart_as_a_path():
     assert path.is_relative_to(RUN)
     for same in (location(str(path)), pickle.loads(pickle.dumps(path))):
         assert (type(same), same, hash(same)) == (BucketPath, path, hash(path))
-    assert parse_location("runs/s3://x") == location("runs/s3://x") == Path("runs/s3:/x")
+    assert location("runs/s3://x") == Path("runs/s3:/x")
 
 
 @pytest.mark.parametrize("use", [Path.exists, Path.is_dir, Path.mkdir, Path.read_bytes, os.path.lexists, open])
@@ -44,6 +44,7 @@ def test_a_folder_s_storage_refuses_a_bucket(path, tmp_path, monkeypatch):
     [
         ("s3://", "names no bucket"),
         ("s3:/bucket/run", "two slashes"),
+        ("runs/s3://bucket/run", "nearly a URL"),
         ("s3://bucket//run", "empty"),
         ("s3://bucket/../run", "only dots"),
         ("ftp://bucket/run", "neither a folder nor"),

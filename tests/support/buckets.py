@@ -165,13 +165,18 @@ class BucketServer:
                 stderr=output,
             )
         master, filer = (f"http://127.0.0.1:{self._ports[name]}" for name in ("master.port", "filer.port"))
-        command = [*self._prefix, sys.executable, "-SI", "-c", _PREPARE, master, filer, self.endpoint, BUCKET]
-        self._preparing = subprocess.Popen(["timeout", str(DEADLINE), *command])
+        self._prepare = [*self._prefix, sys.executable, "-SI", "-c", _PREPARE, master, filer, self.endpoint]
+        self._preparing = subprocess.Popen(["timeout", str(DEADLINE), *self._prepare, BUCKET])
 
     def place(self):
         """A fresh prefix. It waits until the server is ready."""
         assert self._preparing.wait() == 0, f"SeaweedFS does not start:\n{(self._directory / 'log').read_text()}"
         return Place(self.endpoint, self.key, self.secret, f"test-{secrets.token_hex(6)}/run")
+
+    def new_bucket(self, name):
+        self.place()
+        subprocess.run(["timeout", str(DEADLINE), *self._prepare, name], check=True)
+        return name
 
     def close(self):
         if self._preparing is not None:

@@ -20,7 +20,6 @@ from safelaunch.errors import UsageError
 from safelaunch.export import whole_folder
 from safelaunch.locations import BucketPath, location
 from safelaunch.saved import Saved
-from safelaunch.side_by_side import TRANSFERS, for_each
 from safelaunch.storage import Storage, names_in
 
 from ...control import link, run_files
@@ -124,7 +123,7 @@ def copy(folder: Path, storage: Storage, target: Path) -> None:
         with open(target / file, "wb") as output:
             output.writelines(storage.blocks(folder / file))
 
-    for_each(fetch, _files_in(folder, storage), folder, TRANSFERS)
+    storage.each(fetch, _files_in(folder, storage))
 
 
 def find(saved: Saved) -> Path | None:
