@@ -4,13 +4,19 @@
 ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 USER root
-RUN apt-get update && apt-get install --yes --no-install-recommends etcd-server && rm -rf /var/lib/apt/lists/*
+# torch.compile needs a compiler, Python's headers and openssl as it runs. NCCL needs the verbs libraries for RDMA.
+RUN apt-get update \
+ && apt-get install --yes --no-install-recommends etcd-server g++ openssl libibverbs1 ibverbs-providers \
+ && if [ ! -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ]; then \
+      apt-get install --yes --no-install-recommends python3-dev; \
+    fi \
+ && rm -rf /var/lib/apt/lists/*
 
 COPY pyproject.toml README.md LICENSE /src/
 COPY safelaunch /src/safelaunch
 COPY launcher /src/launcher
 COPY handlers /src/handlers
-RUN PIP_BREAK_SYSTEM_PACKAGES=1 pip install --no-cache-dir numpy '/src[etcd,lightning]' && rm -rf /src
+RUN PIP_BREAK_SYSTEM_PACKAGES=1 pip install --no-cache-dir numpy '/src[cloud,etcd,lightning]' && rm -rf /src
 COPY examples /app/examples
 
 USER 10001:10001

@@ -3,7 +3,9 @@
 #SBATCH --nodes=2
 #SBATCH --ntasks-per-node=1
 #SBATCH --gpus-per-node=8
+# --exclusive does not grant the node's memory. --mem=0 does.
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --time=24:00:00
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -12,19 +14,42 @@
 set -uo pipefail
 
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
-# A preemption sends SIGTERM, and Slurm requeues by itself. This shell must live until the agents have saved.
-trap : TERM
+restarts=${SLURM_RESTART_COUNT:-0}
+run=$SLURM_SUBMIT_DIR/runs/$SLURM_JOB_ID # a requeued job keeps its id, so it finds its run directory again
+statuses=$run.statuses/$restarts
+mkdir -p "$statuses" || exit 2
+trap : TERM # this shell must live until the agents have saved
 
-# A requeued job keeps its id, so it finds its run directory again. --wait=0 lets the other nodes save when one ends.
-srun --kill-on-bad-exit=0 --wait=0 safelaunch \
+# srun exits with 1 after any out-of-memory kill, even one that was mended hours ago. So each task notes its own status.
+# shellcheck disable=SC2016
+task='
+  file=$1/$SLURM_PROCID; shift
+  "$@" &
+  agent=$!
+  for name in USR1 TERM; do trap "signalled=1; kill -$name $agent 2> /dev/null" "$name"; done
+  while signalled=; wait "$agent"; status=$?; [ -n "$signalled" ]; do :; done
+  echo "$status" > "$file"
+  exit "$status"
+'
+# --wait=0 lets the other nodes save when one ends.
+srun --kill-on-bad-exit=0 --wait=0 bash -c "$task" task "$statuses" safelaunch \
   --nnodes="$SLURM_JOB_NUM_NODES" --nproc-per-node=gpu \
   --rdzv-backend=c10d --rdzv-endpoint="$head:29400" --rdzv-id="$SLURM_JOB_ID" --rdzv-conf=join_timeout=120 \
-  --run-dir="$SLURM_SUBMIT_DIR/runs/$SLURM_JOB_ID" --signals-to-handle=SIGUSR1 --shutdown-timeout=300 \
+  --run-dir="$run" --signals-to-handle=SIGUSR1 --shutdown-timeout=300 \
   "$@"
-status=$?
 
-# srun gives the highest status: 138 after SIGUSR1, 75 or 137 when a node could not go on.
-case $status in
-  70 | 75 | 137 | 138) [ "${SLURM_RESTART_COUNT:-0}" -ge 50 ] || scontrol requeue "$SLURM_JOB_ID" ;;
-esac
-exit "$status"
+# A node that is lost notes nothing.
+seen=$(for ((n = 0; n < SLURM_JOB_NUM_NODES; n++)); do cat "$statuses/$n" 2> /dev/null || echo 75; done)
+for final in 0 1 2 126 127; do # any one node speaks for the job. The last two: safelaunch is not installed
+  if grep -qx "$final" <<< "$seen"; then exit "$final"; fi
+done
+
+# scancel and a preemption both send SIGTERM, but a job that is cancelled is no longer RUNNING.
+if [[ $(scontrol show job "$SLURM_JOB_ID") != *" JobState=RUNNING "* ]]; then
+  echo "Not requeued, since Slurm is ending the job." >&2
+elif ((restarts >= 50)); then
+  echo "Not requeued again, after $restarts times." >&2
+else
+  scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$(sort -n <<< "$seen" | tail -n 1)"

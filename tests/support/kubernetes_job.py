@@ -33,6 +33,12 @@ def kubectl(*arguments, stdin=None, check=True):
     return done
 
 
+def address_for_pods():
+    """Where the pods reach this machine."""
+    path = '{.items[0].status.addresses[?(@.type=="InternalIP")].address}'
+    return os.environ.get("SAFELAUNCH_TEST_ADDRESS") or kubectl("get", "nodes", f"-o=jsonpath={path}").stdout.split()[0]
+
+
 class Namespace:
     def __enter__(self):
         self.name = f"safelaunch-test-{secrets.token_hex(4)}"
@@ -48,11 +54,11 @@ class Namespace:
         kubectl("delete", "namespace", self.name, "--wait=false")
 
 
-def _stand_in_image(kind, container, volumes):
+def _stand_in_image(kind, container, volumes, mounts=()):
     """A patch for the image and the volumes, and for nothing else."""
     places = {} if IMAGE else {path: path for path in ("/usr", sys.base_prefix, sys.prefix, str(ROOT))}
     places |= {} if IMAGE else {"/app/examples": str(ROOT / "examples")}
-    mounts = [{"name": f"image-{n}", "mountPath": path, "readOnly": True} for n, path in enumerate(places)]
+    mounts = [*mounts, *({"name": f"image-{n}", "mountPath": path, "readOnly": True} for n, path in enumerate(places))]
     volumes = [
         *volumes,
         *({"name": f"image-{n}", "hostPath": {"path": path}} for n, path in enumerate(places.values())),
@@ -68,31 +74,44 @@ def _stand_in_image(kind, container, volumes):
 
 
 class Deployment(Notes):
-    """With a `config`, the script's volume holds `scripts/elastic.py`. The names get a prefix, as a user's may."""
+    """With a `config`, the script's volume holds `scripts/elastic.py`. The names get a prefix, as a user's may.
 
-    def __init__(self, namespace, directory, kustomization, config=None):
+    With the `place` of a bucket, the pods keep their own `/data`, and share a folder only for the script's notes.
+    """
+
+    def __init__(self, namespace, directory, kustomization, config=None, place=None):
         if not IMAGE and "kind: StatefulSet" in kubectl("kustomize", DEPLOY / kustomization).stdout:
             need("etcd")  # the stand-in image borrows this machine's, and without one the pods would wait for ever
         self.kubectl, overlay = namespace, directory / "overlay"
         super().__init__(directory / "data", run="my-safelaunch", patience=PATIENCE)
         overlay.mkdir()
-        data = {"name": "data", "persistentVolumeClaim": None, "hostPath": {"path": str(self.directory)}}
+        shared = "data" if place is None else "notes"
+        data = {"name": shared, "persistentVolumeClaim": None, "hostPath": {"path": str(self.directory)}}
         document = {
             "namePrefix": "my-",
             "resources": [os.path.relpath(DEPLOY / kustomization, overlay)],
             "patches": [
-                _stand_in_image("Job", "trainer", [data]),
+                _stand_in_image("Job", "trainer", [data], [{"name": shared, "mountPath": f"/{shared}"}]),
                 _stand_in_image("StatefulSet", "etcd", [{"name": "data", "emptyDir": {}}]),
             ],
         }
         if config is not None:
-            arguments = json.dumps({"out": "/data", **config})
+            arguments = json.dumps({"out": f"/{shared}", **config})
             (overlay / "train.py").write_text(f"import sys\nsys.argv[1:] = [{arguments!r}]\nimport elastic\n")
             files = [
                 "train.py",
                 *(Path(shutil.copy(SCRIPTS / name, overlay)).name for name in ("elastic.py", "planted.py")),
             ]
             document["configMapGenerator"] = [{"name": "safelaunch-script", "behavior": "replace", "files": files}]
+        if place is not None:
+            settings = [f"RUNS={place.url}", f"AWS_ENDPOINT_URL={place.endpoint}"]
+            keys = [f"AWS_ACCESS_KEY_ID={place.key}", f"AWS_SECRET_ACCESS_KEY={place.secret}"]
+            document.setdefault("configMapGenerator", [])
+            document["configMapGenerator"] += [{"name": "safelaunch-bucket", "behavior": "merge", "literals": settings}]
+            document["secretGenerator"] = [{"name": "safelaunch-bucket-keys", "literals": keys}]
+            # Without the Secret the client would look for an identity, so a test's pods must not start.
+            optional = {"op": "replace", "path": "/spec/template/spec/containers/0/envFrom/1/secretRef/optional"}
+            document["patches"] += [{"target": {"kind": "Job"}, "patch": json.dumps([{**optional, "value": False}])}]
         (overlay / "kustomization.yaml").write_text(json.dumps(document))
         for path in (self.directory, *self.directory.iterdir()):
             path.chmod(0o777)

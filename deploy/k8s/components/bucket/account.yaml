@@ -1,0 +1,5 @@
+# To do without keys, bind your cloud's role to this account.
+apiVersion: v1
+kind: ServiceAccount
+metadata:
+  name: safelaunch
