@@ -29,6 +29,7 @@ from .cluster.rendezvous import Placement, WorkerStore
 from .cluster.settings import Settings
 from .console import Console
 from .diagnosis.report import root_cause_text
+from .health.examiner import attach_checks
 from .leader.context import LeaderContext, LeaderSettings
 from .leader.leader import Leader
 from .loop import Loop
@@ -75,6 +76,7 @@ class Agent(torch_adapter.ElasticAgentBase):
         self._node = LocalNode(self._loop, self._me, self._host, self._access, self._console, metrics)
         RunWatch(self._loop, self._access, self._node, self._me.id, alone=self._joining is None)
         RecipeWatch(self._loop, self._node)
+        attach_checks(self._node, self._host)
         self._has_concluded = False  # as the leader, which has then done all it can for the held checkpoints
         self._last_words: list[str] = []
         self._extra_variables: dict[str, str] = {}
@@ -121,6 +123,7 @@ class Agent(torch_adapter.ElasticAgentBase):
             take_new_settings=options.take_new_settings,
             command=options.command,
             on_nonfinite=options.on_nonfinite,
+            checks_health=options.builtin_checks or options.health_check is not None,
         )
         try:
             status = Leader(LeaderContext(settings, group, self._node), store).lead()

@@ -30,6 +30,7 @@ from safelaunch.text import shorten
 from . import SUBCOMMANDS, torch_adapter
 from .cluster.settings import NODE_SECONDS
 from .diagnosis.hangs import Timeout
+from .health.command import shell_command
 from .node import blame
 from .saving.schedule import Interval
 
@@ -68,6 +69,9 @@ class Options:
     take_new_settings: bool = False
     on_nonfinite: str = "warn"
     peer_copies: int = 1
+    health_check: str | None = None
+    health_timeout: float = 60.0
+    builtin_checks: bool = True
 
     @property
     def command(self) -> tuple[str, ...]:
@@ -281,6 +285,20 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
         type=_port,
         metavar="N",
     )
+    add(
+        "health-check",
+        "A shell command that each node runs before each attempt. A node on which it fails exits with 75.",
+        type=shell_command,
+        metavar="COMMAND",
+    )
+    add(
+        "health-timeout",
+        "How long --health-check may take. Default: 60s.",
+        type=duration,
+        default="60",
+        metavar="DURATION",
+    )
+    add("no-builtin-checks", "Do not check free space, the GPUs and InfiniBand before each attempt.", action=check_env)
     add("replace-on-oom", "After the rescue, a node that ran out of memory exits with 75.", action=check_env)
     add("strict-resume", "A resume that fails its own check ends the job with status 2.", action=check_env)
     add("no-warm-start", "Start each worker in a new interpreter.", action=check_env)
@@ -337,6 +355,9 @@ def parse(argv: Sequence[str]) -> Options:
         take_new_settings=arguments.take_new_settings,
         on_nonfinite=arguments.on_nonfinite,
         peer_copies=arguments.peer_copies,
+        health_check=arguments.health_check,
+        health_timeout=arguments.health_timeout,
+        builtin_checks=not arguments.no_builtin_checks,
     )
 
 

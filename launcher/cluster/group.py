@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from safelaunch.errors import NodeError
@@ -17,12 +18,15 @@ from .peers import Peer
 from .service import NodeService
 from .settings import Settings
 
+Clearance = Callable[[Sequence[Peer]], bool]
+
 
 class Group:
     def __init__(self, clock: Clock, settings: Settings, me: Node, service: NodeService) -> None:
         self.clock, self.settings, self._service = clock, settings, service
         self.heard: Topic[[Peer, Message]] = Topic()
         self.lost: Topic[[Peer]] = Topic()
+        self.arrived: Topic[[Peer]] = Topic()  # a node outside the roster that can now start workers
         self.me = Peer(me, Link(lambda order: service.obey(order, self._hear_own_node)), warm=True)
         self.others: dict[str, Peer] = {}
         self.roster = [self.me]
@@ -59,13 +63,18 @@ class Group:
             self._service.adopt(ledger)
             self.tell_others(ledger)
 
-    def open_attempt(self, from_memory: bool = False) -> bool:
+    def note_health(self, peer: Peer, is_fit: bool | None) -> None:
+        """None says that it is being checked. A sick node is never chosen."""
+        peer.note_health(is_fit)
+
+    def open_attempt(self, from_memory: bool = False, clear: Clearance = lambda _: True) -> bool:
         """Settle the roster and the ledger's attempt number. False if this node must stop, or no longer leads.
 
-        `from_memory` says that the last attempt's nodes could go on without the storage.
+        `from_memory` says that the last attempt's nodes could go on without the storage. `clear` waits for the health
+        checks of a roster, and says whether it may train.
         """
         self._service.warm_up()
-        if not self.clock.signals:
+        if clear(self.roster) and not self.clock.signals:
             self.amend(attempt=self.ledger.attempt + 1)
         return not self.clock.signals
 

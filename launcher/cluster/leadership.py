@@ -16,7 +16,7 @@ from ..protocol import membership as p
 from ..storage.history import Beginning
 from . import rules
 from .context import ClusterContext
-from .group import Group
+from .group import Clearance, Group
 from .network import Link
 from .peers import Peer
 
@@ -129,6 +129,8 @@ class Leadership(Group):
             self._changes += 1
             if isinstance(message, p.Warm):
                 self._arrived = self.clock.now()
+                if peer not in self.roster:
+                    self.arrived.emit(peer)
             else:
                 self.leaving.append(peer)
         elif isinstance(message, p.Objection):
@@ -160,11 +162,15 @@ class Leadership(Group):
     def _candidates(self) -> list[Peer]:
         """The nodes that could train. They keep their order, and so mostly their ranks."""
         order = {name: number for number, name in enumerate(self.ledger.members)}
-        able = [peer for peer in self.others.values() if peer.warm and peer.leaving is None]
+        able = [peer for peer in self.others.values() if peer.warm and peer.leaving is None and not peer.is_sick]
         return [self.me, *sorted(able, key=lambda peer: order.get(peer.node.id, math.inf))]
 
-    def _pick(self, without: Peer | None = None) -> list[Peer] | None:
-        by_id = {peer.node.id: peer for peer in self._candidates() if peer is not without}
+    def note_health(self, peer: Peer, is_fit: bool | None) -> None:
+        super().note_health(peer, is_fit)
+        self._changes += 1
+
+    def _pick(self, without: Callable[[Peer], bool] = lambda _: False) -> list[Peer] | None:
+        by_id = {peer.node.id: peer for peer in self._candidates() if not without(peer)}
         nodes = rules.pick([peer.node for peer in by_id.values()], self.settings, self.ledger.world_size)
         return None if nodes is None else [by_id[node.id] for node in nodes]
 
@@ -173,13 +179,13 @@ class Leadership(Group):
             return []
         state = self._changes, self.ledger.attempt, self.ledger.world_size
         if state != self._wanted[0]:  # this is asked after every event
-            roster, present = self._pick() or [], set(self.roster)
+            roster, present = self._pick(lambda peer: peer.is_in_question) or [], set(self.roster)
             self._wanted = state, len(roster) == self.settings.most, [peer for peer in roster if peer not in present]
         _, full, wanted = self._wanted
         return wanted if full or self.clock.now() - self._arrived >= _SETTLE_SECONDS else []
 
     def can_spare(self, peer: Peer) -> bool:
-        return not peer.node.serves_store and self._pick(without=peer) is not None
+        return not peer.node.serves_store and self._pick(lambda other: other is peer) is not None
 
     @property
     def deposed(self) -> bool:
@@ -211,7 +217,7 @@ class Leadership(Group):
         peer.send(p.Verdict(self.ledger.launch, errors.REPLACE_NODE, f"error: {reason}"))
         peer.drop("it was sent away")
 
-    def open_attempt(self, from_memory: bool = False) -> bool:
+    def open_attempt(self, from_memory: bool = False, clear: Clearance = lambda _: True) -> bool:
         """Choose the roster, and claim the next attempt's number on the storage.
 
         The highest number is read before the store confirms that we lead, and the next is claimed after. So a leader
@@ -220,7 +226,8 @@ class Leadership(Group):
         too, and until then it publishes nothing.
         """
         self._service.warm_up()
-        self.unrivalled = from_memory and not self._must_stop() and self.roster == self._confirmed == self._pick()
+        may_go_on = from_memory and self.roster == self._confirmed and clear(self.roster)
+        self.unrivalled = may_go_on and not self._must_stop() and self.roster == self._pick()
         if self.unrivalled:
             self._open(self.roster, attempt=self.ledger.attempt + 1)
             return True
@@ -231,6 +238,10 @@ class Leadership(Group):
             is_rivalled = not self._catch_up()
             taken = self._on_storage(history.newest, self.ledger.attempt)
             if (roster := self._await_roster(taken, deadline)) is None:
+                continue
+            began, is_clear = self.clock.now(), clear(roster)
+            deadline += self.clock.now() - began  # the checks have deadlines of their own
+            if not is_clear:
                 continue
             behind = is_rivalled or taken > self.ledger.attempt
             if (roster != self._confirmed or behind) and not self._confirm(roster, deadline):

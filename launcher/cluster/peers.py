@@ -26,6 +26,7 @@ class Peer:
         self.leaving: int | None = None  # the signal that it has had
         self.lost: str | None = None  # how
         self.silent = False  # it is lost, but may live beyond our reach
+        self._is_fit: bool | None = True  # None while its health is being checked
         self._on_lost = on_lost
         self._calls: dict[int, Future[Message | None]] = {}
         self._last_call = 0
@@ -38,6 +39,17 @@ class Peer:
             self.warm = True
         else:
             self.leaving = news.signal
+
+    def note_health(self, is_fit: bool | None) -> None:
+        self._is_fit = is_fit
+
+    @property
+    def is_sick(self) -> bool:
+        return self._is_fit is False
+
+    @property
+    def is_in_question(self) -> bool:
+        return self._is_fit is None
 
     def send(self, message: Message) -> None:
         if self.link is not None and self.lost is None:

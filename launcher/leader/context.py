@@ -37,6 +37,7 @@ class LeaderSettings:
     take_new_settings: bool = False
     on_nonfinite: str = "warn"
     request_seconds: float | None = 1.0  # between two looks for `safelaunch save`, if there are any
+    checks_health: bool = False
     peer_copies: int = 1  # at most: a job has no more than it has other nodes, and room
 
 

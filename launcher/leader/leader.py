@@ -33,6 +33,7 @@ from .rank_state import RankState
 from .ranks import Ranks
 from .setbacks import Setbacks, newest_allowed, setbacks_of
 from .starter import Restart, Starter, StoreServer
+from .triage import Triage
 
 _RETRY_SECONDS = 30.0  # before a node is tried again that could not be taken in
 
@@ -51,6 +52,7 @@ class Leader:
         self._reporter = Reporter(context, self._latest)
         self._desk = RequestDesk(context)
         self._changed_settings = ChangedSettings(context)
+        self._triage = Triage(context, self._latest)
         self._restart: Restart | None = None
 
     def lead(self) -> int | None:
@@ -64,6 +66,7 @@ class Leader:
                 self._latest.conclude()
                 raise
             finally:
+                self._triage.close()
                 self._latest.close()
                 self._desk.close()
                 if group.deposed:
@@ -77,7 +80,7 @@ class Leader:
         try:
             status = self._see_through(self._inherit(running)) if running is not None else None
             self._latest.backlog.go_on()  # an earlier leader's writes need not wait for a roster
-            while status is None and self._group.open_attempt(self._latest.in_memory() is not None):
+            while status is None and self._open_attempt():
                 self._reporter.confirm()
                 if (start := self._starter.prepare()) is None:
                     break
@@ -85,6 +88,10 @@ class Leader:
         except StoppedError:
             return None
         return status
+
+    def _open_attempt(self) -> bool:
+        self._triage.begin_round()
+        return self._group.open_attempt(self._latest.in_memory() is not None, self._triage.clear)
 
     def _signal_status(self) -> int | None:
         return errors.SIGNAL_BASE + self._clock.signals[0] if self._clock.signals else None

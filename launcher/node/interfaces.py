@@ -12,6 +12,7 @@ from safelaunch.journal import Progress
 from ..diagnosis.report import Report
 from ..memory.interfaces import NodeMemory
 from ..protocol import orders
+from ..protocol.health import Health
 from ..protocol.membership import Ledger
 from ..protocol.peer_copies import FetchShares, SharesLabel
 from ..storage.checkpoints import Checkpoints
@@ -101,6 +102,11 @@ class WorkerHost(Protocol):
 
     def open(self, start: orders.Start, on_message: Callable[[int, m.Message], None]) -> WorkerSet:
         """`on_message` gets a rank and its message, or one of `orders` on its behalf. Nothing runs before `spawn`."""
+
+
+class HealthChecks(Protocol):
+    def examine(self, then: Callable[[Health], None]) -> None:
+        """Begin the checks, and do not wait for them. `then` is called on the agent's thread, unless a signal comes."""
 
 
 class RunRecords(Protocol):

@@ -25,13 +25,14 @@ from ..metrics import Gauges, Metrics
 from ..protocol import orders
 from ..protocol.checks import CheckFiles, StopChecking
 from ..protocol.copying import FetchHeld
+from ..protocol.health import Examine
 from ..protocol.held import DropHeld, ListHeld, StoreFiles
 from ..protocol.membership import Call, Finish, Ledger, Node, Reply
 from ..saving.shares import cause
 from ..storage.history import History
 from ..topic import Topic
 from .file_checks import FileCheck
-from .interfaces import OPENING_SECONDS, UNANSWERED, RunAccess, WorkerHost
+from .interfaces import OPENING_SECONDS, UNANSWERED, HealthChecks, RunAccess, WorkerHost
 from .node_attempt import NodeAttempt
 
 T = TypeVar("T")
@@ -62,6 +63,10 @@ class LocalNode:
         self._warm = self._spare = False
         self._checks: list[FileCheck] = []
         self._copies: HeldCopies | None = None  # on several nodes
+        self._health: HealthChecks | None = None
+
+    def use_checks(self, checks: HealthChecks) -> None:
+        self._health = checks
 
     def use_channel(self, channel: BulkChannel) -> None:
         """Serve this node's memory to the others, and fetch from theirs."""
@@ -180,6 +185,8 @@ class LocalNode:
                     self._copies.give_up(message.folder)
             case Call(request=FetchHeld() as wanted) if self._copies is not None:
                 self._copies.fetch(wanted, lambda result: reply(Reply(message.number, result)))
+            case Call(request=Examine()) if self._health is not None:
+                self._health.examine(lambda health: reply(Reply(message.number, health)))
             case Call(request=ListHeld()):
                 reply(Reply(message.number, self._keeper.listing()))
             case Call(request=StoreFiles() as order):

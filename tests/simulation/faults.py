@@ -10,7 +10,7 @@ OF_STORAGE = ("storage stall", "slow storage", "storage error", "read error", "f
 FLIPS = ("flip in memory", "flip on the storage", "flip in a mirror")
 ON_ONE_NODE = (
     *(*IN_THE_SCRIPT, "SIGKILL", "abort", *OF_WRITERS, *OF_STORAGE),
-    *("flip in memory", "flip on the storage", "crash", "pause", "freeze", "signal"),
+    *("flip in memory", "flip on the storage", "crash", "pause", "freeze", "signal", "sickness", "slow check"),
 )
 BETWEEN_NODES = (
     *("silent loss", "partition", "stalled links", "absent store", "forgetful store", "newcomer"),
@@ -21,6 +21,7 @@ KINDS = (*ON_ONE_NODE, *BETWEEN_NODES)
 OF_THE_TIERS = (
     ("exception", "storage stall"),
     ("SIGKILL", "crash", "silent loss"),
+    ("exception", "sickness", "slow check"),
     ("exception", "crash", "cut channel", "flip in transit", "flip in memory", "flip in a mirror"),
 )
 
@@ -28,7 +29,7 @@ OF_THE_TIERS = (
 MOMENTS = (
     *("Notice", "Digest", "Write", "Assign", "Release"),
     *("publish", "publish", "prune", "claim", "verify", "record", "start", "finish"),
-    *("hold", "copy", "rescued", "mirror", "store", "store", "restore"),
+    *("hold", "copy", "rescued", "mirror", "store", "store", "restore", "examine"),
 )
 
 
@@ -167,6 +168,13 @@ class Faults:
             case "signal":
                 for target in job.living() if seconds > 3 and self._world.chance(0.2) else [machine]:
                     target.signal(signal.SIGTERM, random.choice((seconds, job.setup.rescue_timeout)))
+            case "sickness":
+                for target in job.living() if self._world.chance(0.2) else [machine]:
+                    target.sickness = "planted sickness"
+                return job.setup.checks_health
+            case "slow check":
+                machine.check_seconds = min(seconds, 10)
+                return job.setup.checks_health
             case "partition":
                 others = [other for other in job.living() if other is not machine]
                 self.partition([machine, *random.sample(others, random.randint(0, len(others) // 2))], seconds)

@@ -48,6 +48,7 @@ class Setup:
     keep: int = 1
     room: int = AMPLE  # on each node, for snapshots, their copies and held checkpoints
     peer_copies: int = 1
+    checks_health: bool = False
     tables: bool = True  # whether data files have block checksums. If not, the nodes verify them before a restart
     rescue_timeout: float = 60.0
     node_seconds: float = 8.0
@@ -81,6 +82,7 @@ class Setup:
             hang_seconds=choice([None, 20.0]),
             kill_seconds=choice([0.0, 0.0, 0.5]),
             encodes=choice([False, False, True]),
+            checks_health=choice([True, True, True, False]),
         )
 
     def but(self, **changes):
@@ -108,6 +110,7 @@ class Setup:
             rescue_timeout=self.rescue_timeout,
             hang_timeout=Timeout(self.hang_seconds, auto=self.hang_seconds is None),
             alone=self.most == 1,
+            checks_health=self.checks_health,
             resume_from=self.resume_from,
             skip_batches=0 if self.resume_from is None else self.rewind.skip_batches,
         )

@@ -14,6 +14,7 @@ from safelaunch.launcher.leader.context import LeaderContext
 from safelaunch.launcher.leader.leader import Leader
 from safelaunch.launcher.metrics import Metrics
 from safelaunch.launcher.node.local_node import LocalNode
+from safelaunch.launcher.protocol.health import Health
 from safelaunch.launcher.protocol.membership import Ledger, Node
 from safelaunch.launcher.storage.checkpoints import Checkpoints
 
@@ -38,6 +39,9 @@ class Machine:
         self._run = SimulatedRun(self, self._console.warn)
         self._local = LocalNode(self.clock, self.node, self.host, self._run, self._console, Metrics(self.clock.now))
         self._local.use_channel(self.channel)
+        self._local.use_checks(self)
+        self.sickness, self.check_seconds = None, 0.0
+        self.passed_at = None
         self.clock.launch(self._supervise)
 
     @property
@@ -91,6 +95,16 @@ class Machine:
             return Leader(LeaderContext(self.setup.flags, group, self._local), _WorkersStore()).lead()
         finally:
             self.leads = False
+
+    def examine(self, then):
+        def answer():
+            if not self.clock.signals:
+                self.passed_at = None if self.sickness else self.world.now
+                then(Health(self.sickness))
+
+        self.truth.require("health", self.attempt is None, f"{self.node.host} is checked while it has workers")
+        self.truth.note_moment("examine", self)
+        self.clock.later(self.check_seconds + self.world.latency(0.002), answer)
 
     # Faults.
 

@@ -15,6 +15,7 @@ PROMISES = (
     *("no step lost", "no snapshot lost", "no checkpoint lost", "exactness", "final state"),
     *("no rescue lost", "no copied snapshot lost", "whole copies", "saved is saved", "recovery without storage"),
     *("written behind", "written before the end", "memory budget", "memory freed", "reads from a peer"),
+    *("health", "only the sick are left out"),
 )
 
 

@@ -145,6 +145,12 @@ class Truth:
             attempt = self._begun[start.attempt, leader] = self._begin(start, leader)
         same = (start.resume, start.roster) == (attempt.start.resume, attempt.start.roster)
         self.require("one checkpoint", same, f"the nodes of attempt {start.attempt} were given different starts")
+        if self.setup.checks_health:
+            last = machine.host.workers
+            is_checked = machine.passed_at is not None and (
+                last is None or machine.passed_at >= last.attempt.started_at
+            )
+            self.require("health", is_checked, f"{machine.node.host} is in attempt {start.attempt}, and has not passed")
         attempt.machines.append(machine)
         return attempt
 
@@ -245,6 +251,8 @@ class Truth:
         self.tiers.check_exit(machine)
 
     def note_line(self, machine, text):
+        if "has failed a health check" in text:
+            self.require("only the sick are left out", machine.sickness, f"{machine.node.host} is well, but: {text}")
         self.tiers.note_line(machine, text)
         if (match := _UNSAVED.search(text)) is not None and self.storage_trouble_until > self.tiers.last_rescue_at:
             self.given_up.update(name for name, found in self.made.items() if found[1] <= int(match[1]))
@@ -543,7 +551,8 @@ class AttemptTruth:
             stored = (found for name, found in truth.published.items() if name not in truth.tiers.files)
             is_new = all(found[1] < step for found in stored if found[3] < now + 3) and step > (self.start.step or 0)
             is_same = len([machine for machine in truth.machines if machine.agent.alive]) == len(self.machines)
-            is_alone = all(map(self.is_steady, self.machines)) and truth.is_calm(now, but_for_storage=True)
+            is_well = not any(machine.sickness or machine.check_seconds for machine in self.machines)
+            is_alone = is_well and all(map(self.is_steady, self.machines)) and truth.is_calm(now, but_for_storage=True)
             if (
                 is_new
                 and is_same

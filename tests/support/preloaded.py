@@ -111,7 +111,7 @@ class PreloadedPython:
         """From now on, this process's own calls of `subprocess.Popen` for Python come here."""
 
         def execute(process, command, *rest):
-            if command[0] != sys.executable:
+            if command[0] != sys.executable or command[1] == "-I":  # which must import nothing
                 return _execute_child(process, command, *rest)
             # Workers and the template get -u. The others are the launchers that a drill starts.
             return self._execute((process, command, *rest), None, command[1] != "-u")

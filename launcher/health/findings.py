@@ -1,0 +1,15 @@
+"""What a built-in check finds."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Finding:
+    text: str
+    is_sure: bool = True  # that the node is unfit. Otherwise it is a warning
+
+
+Probe = Callable[[], Iterable[Finding]]  # it runs off the agent's thread, and never twice at once
