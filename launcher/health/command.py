@@ -49,7 +49,7 @@ class CheckCommand:
                 runner = subprocess.Popen(
                     check_runner.command_for(self._command),
                     env=self._environment,
-                    stdin=self._theirs,
+                    stdin=self._theirs.fileno(),
                     stdout=subprocess.PIPE,
                     stderr=subprocess.STDOUT,
                     start_new_session=True,

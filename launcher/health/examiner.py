@@ -20,9 +20,9 @@ from ..protocol.health import Health
 from ..topic import Topic
 from . import space
 from .command import CheckCommand
-from .findings import Finding, Probe
 from .infiniband import InfinibandPorts
 from .nvml import Gpus
+from .symptoms import Probe, Symptom
 
 PROBE_SECONDS = 10.0
 _COMMAND = "--health-check"
@@ -34,7 +34,7 @@ def attach_checks(node: LocalNode, host: ProcessHost) -> None:
     def command() -> CheckCommand:
         return CheckCommand(str(options.health_check), options.health_timeout, host.environment())
 
-    examiner = Examiner(host.loop, _builtin_probes(host.setup, access), command if options.health_check else None)
+    examiner = HealthExaminer(host.loop, _builtin_probes(host.setup, access), command if options.health_check else None)
     examiner.doubted.subscribe(lambda text: node.note("health_warning", f"warning: on {socket.gethostname()}, {text}"))
     host.loop.stop_requested.subscribe(examiner.stop)
     node.use_checks(examiner)
@@ -59,7 +59,7 @@ def _builtin_probes(setup: WorkerSetup, access: NodeRun) -> dict[str, Probe]:
     return probes
 
 
-class Examiner:
+class HealthExaminer:
     def __init__(self, clock: Clock, probes: Mapping[str, Probe], command: Callable[[], CheckCommand] | None) -> None:
         self.doubted: Topic[[str]] = Topic()  # with each warning, once
         self._clock, self._probes, self._make_command = clock, probes, command
@@ -85,7 +85,7 @@ class Examiner:
         self._found, self._awaited = {}, self._probes.keys() - self._running
         for name in self._awaited:
             self._running.add(name)
-            self._clock.then(functools.partial(self._probe, name), functools.partial(self._note_findings, name))
+            self._clock.then(functools.partial(self._probe, name), functools.partial(self._note_symptoms, name))
         self._clock.later(PROBE_SECONDS, functools.partial(self._give_up_probes, self._round))
         if self._make_command is not None:
             self._awaited.add(_COMMAND)
@@ -97,18 +97,18 @@ class Examiner:
         if self._command is not None:
             self._command.stop()
 
-    def _probe(self, name: str) -> list[Finding]:
+    def _probe(self, name: str) -> list[Symptom]:
         try:
             return list(self._probes[name]())
         except Exception as error:  # whatever a driver or a file system does, a check must not end the job
-            return [Finding(f"{name} cannot be checked: {error}", is_sure=False)]
+            return [Symptom(f"{name} cannot be checked: {error}", is_sure=False)]
 
-    def _note_findings(self, name: str, done: Future[list[Finding]]) -> None:
+    def _note_symptoms(self, name: str, done: Future[list[Symptom]]) -> None:
         self._running.remove(name)
         if name in self._awaited:
-            for finding in done.result():
-                if not finding.is_sure:
-                    self._warn(finding.text)
+            for symptom in done.result():
+                if not symptom.is_sure:
+                    self._warn(symptom.text)
             self._note(name, Health("; ".join(found.text for found in done.result() if found.is_sure) or None))
 
     def _give_up_probes(self, number: int) -> None:

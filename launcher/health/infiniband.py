@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from .findings import Finding
+from .symptoms import Symptom
 
 DEVICES = Path("/sys/class/infiniband")
 
@@ -17,14 +17,14 @@ class InfinibandPorts:
         self._environment = environment
         self._active: list[tuple[str, str]] | None = None
 
-    def __call__(self) -> Iterator[Finding]:
+    def __call__(self) -> Iterator[Symptom]:
         if self._active is None:
             ports = sorted((path.parents[1].name, path.name) for path in DEVICES.glob("*/ports/*"))
             self._active = [port for port in ports if is_used(*port, self._environment) and _state(*port) == "ACTIVE"]
         for device, port in self._active:
             if not (state := _state(device, port)).startswith("ACTIVE"):
                 text = f"InfiniBand port {device}:{port} was active at the launch, and is now {state}"
-                yield Finding(text, is_sure=state in ("DOWN", "gone"))  # in any other, it is on its way up
+                yield Symptom(text, is_sure=state in ("DOWN", "gone"))  # in any other, it is on its way up
 
 
 def _state(device: str, port: str) -> str:

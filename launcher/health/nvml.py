@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterator, Mapping
 from ctypes import byref, c_uint, c_ulonglong, c_void_p
 
-from .findings import Finding
+from .symptoms import Symptom
 
 LIBRARY = "libnvidia-ml.so.1"
 _CONTROL_DEVICE = "/dev/nvidiactl"
@@ -33,7 +33,7 @@ class Gpus:
         self._is_certain = True  # that those are the workers'
         self._errors: dict[int, int] = {}  # uncorrected ones, as of the launch
 
-    def __call__(self) -> Iterator[Finding]:
+    def __call__(self) -> Iterator[Symptom]:
         if self._indices is None:
             self._indices = self._choose() if self._open() else []
         for index in self._indices:
@@ -41,7 +41,7 @@ class Gpus:
                 yield from self._look_at(index)
             except NvmlError as error:
                 what = _FATAL.get(error.code, f"cannot be checked: {error}")
-                yield Finding(f"GPU {index} {what}", self._is_certain and error.code in _FATAL)
+                yield Symptom(f"GPU {index} {what}", self._is_certain and error.code in _FATAL)
 
     def _open(self) -> bool:
         """False if the workers have no NVIDIA GPU."""
@@ -106,17 +106,17 @@ class Gpus:
             raise LookupError("CUDA_VISIBLE_DEVICES names a MIG instance, or a GPU that NVML does not find")
         return indices
 
-    def _look_at(self, index: int) -> Iterator[Finding]:
+    def _look_at(self, index: int) -> Iterator[Symptom]:
         handle, name = self._handle(index), f"GPU {index}"
         if self._call("nvmlDeviceGetTotalEccErrors", handle, _UNCORRECTED, _VOLATILE, byref(errors := c_ulonglong())):
             # The count starts again when the driver is loaded anew.
             before = self._errors[index] = min(self._errors.get(index, errors.value), errors.value)
             if new := errors.value - before:
-                yield Finding(f"{name} has had uncorrected ECC errors since the launch ({new})", self._is_certain)
+                yield Symptom(f"{name} has had uncorrected ECC errors since the launch ({new})", self._is_certain)
         corrected, uncorrected, pending, failed = (c_uint() for _ in range(4))
         if not self._call("nvmlDeviceGetRemappedRows", handle, *map(byref, (corrected, uncorrected, pending, failed))):
             self._call("nvmlDeviceGetRetiredPagesPendingStatus", handle, byref(pending))  # before Ampere
         if failed.value:
-            yield Finding(f"{name} has failed to remap a bad row of its memory", self._is_certain)
+            yield Symptom(f"{name} has failed to remap a bad row of its memory", self._is_certain)
         elif pending.value:
-            yield Finding(f"{name} has bad memory that its next reset will take out of use", is_sure=False)
+            yield Symptom(f"{name} has bad memory that its next reset will take out of use", is_sure=False)

@@ -8,20 +8,20 @@ from collections.abc import Callable, Iterator
 
 from safelaunch.text import size
 
-from .findings import Finding
+from .symptoms import Symptom
 
 LEAST_BYTES = 1 << 20  # no job is refused that might have had enough
 _CLEANING_SECONDS = 1.0  # in which the helpers of dead workers remove their shared memory
 
 
-def look_at(folder: str, run_dir: Callable[[], str | None]) -> Iterator[Finding]:
+def look_at(folder: str, run_dir: Callable[[], str | None]) -> Iterator[Symptom]:
     """The run's own storage is the same for a replacement, and training goes on from memory while that is full."""
     if not os.path.isdir(folder) or _shortage(folder) is None:
         return
     time.sleep(_CLEANING_SECONDS)
     if (shortage := _shortage(folder)) is not None:
         has_run = (run := run_dir()) is not None and os.stat(run).st_dev == os.stat(folder).st_dev
-        yield Finding(f"{folder} is full" + ("" if has_run else f": {shortage}"), is_sure=not has_run)
+        yield Symptom(f"{folder} is full" + ("" if has_run else f": {shortage}"), is_sure=not has_run)
 
 
 def _shortage(folder: str) -> str | None:

@@ -12,7 +12,7 @@ from support.preloaded import MARK
 
 from safelaunch.launcher.health import examiner, infiniband, nvml
 from safelaunch.launcher.health.command import KEPT_BYTES, CheckCommand
-from safelaunch.launcher.health.findings import Finding
+from safelaunch.launcher.health.symptoms import Symptom
 from safelaunch.launcher.loop import Loop
 from safelaunch.launcher.protocol.health import Health
 
@@ -20,7 +20,7 @@ from safelaunch.launcher.protocol.health import Health
 class Checks:
     def __init__(self, probes, command=None):
         self.loop, self.warnings = Loop(None), []
-        self.examiner = examiner.Examiner(self.loop, probes, command)
+        self.examiner = examiner.HealthExaminer(self.loop, probes, command)
         self.examiner.doubted.subscribe(self.warnings.append)
 
     def __call__(self):
@@ -122,7 +122,7 @@ def test_a_builtin_check_that_hangs_warns_once_and_is_not_waited_for_again(monke
     def hangs():
         calls.append(None)
         freed.wait()
-        return [Finding("it is broken")]
+        return [Symptom("it is broken")]
 
     checks = Checks({"the disk": hangs})
     monkeypatch.setattr(examiner, "PROBE_SECONDS", 0.01)
@@ -136,7 +136,7 @@ def test_a_builtin_check_that_hangs_warns_once_and_is_not_waited_for_again(monke
 
 
 def test_a_question_during_a_round_gets_a_later_look():
-    looks = iter([[], [Finding("it is broken")]])
+    looks = iter([[], [Symptom("it is broken")]])
     checks = Checks({"the disk": lambda: next(looks)})
     checks.examiner.examine((first := []).append)
     assert checks() == "it is broken" and first == [Health()]

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Finding:
+class Symptom:
     text: str
     is_sure: bool = True  # that the node is unfit. Otherwise it is a warning
 
 
-Probe = Callable[[], Iterable[Finding]]  # it runs off the agent's thread, and never twice at once
+Probe = Callable[[], Iterable[Symptom]]  # it runs off the agent's thread, and never twice at once
