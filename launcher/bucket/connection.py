@@ -36,6 +36,7 @@ class BucketConnection:
             raise UsageError(f"{self.url} is a bucket, which takes obstore: pip install 'safelaunch[cloud]'") from None
         self.certificates: str | None = None
         self._config: dict[str, Any] = {}
+        self._persistent: dict[int, Any] = {}
         self._keywords: dict[str, Any] = {}
         self._options: dict[str, Any] = {"timeout": _FOREVER}
         endpoint = self._read_aws() if scheme == "s3" else next(filter(None, map(os.getenv, _ENDPOINTS[scheme])), None)
@@ -85,11 +86,15 @@ class BucketConnection:
         """For large bodies. obstore's timeouts would count the time that they take to send, so it has none."""
         return self._store({}, {}, _NO_RETRIES)
 
-    @functools.cached_property
-    def persistent(self) -> Any:
-        """For multipart uploads, whose parts only obstore can try again."""
+    def persistent(self, seconds: float) -> Any:
+        """For multipart uploads, whose parts only obstore can try again: for at least about that long."""
+        if (retries := PART_RETRIES + int(seconds)) not in self._persistent:  # its pauses average over a second
+            self._persistent[retries] = self._retrying(retries)
+        return self._persistent[retries]
+
+    def _retrying(self, retries: int) -> Any:
         backoff = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=2), "base": 3}
-        return self._store({}, {}, {"max_retries": PART_RETRIES, "retry_timeout": _FOREVER, "backoff": backoff})
+        return self._store({}, {}, {"max_retries": retries, "retry_timeout": _FOREVER, "backoff": backoff})
 
     def signed(self, method: str, lead: str, last: str) -> str:
         """A URL for an S3 request that obstore has no call for: the bucket's, then `lead`, a slash and `last`.

@@ -15,11 +15,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, TypeVar
 
-from safelaunch import reading
 from safelaunch.errors import StorageError
 from safelaunch.transfer import note_moved
 
 from .connection import BucketConnection
+from .patience import Patience
 from .replies import WRONG_SETTINGS, ConditionError, RequestError, translated
 from .sending import Sending
 
@@ -56,15 +56,17 @@ def attributes(token: str) -> dict[str, str]:
 class Objects:
     """By key. Every failure is an OSError that names the object's URL."""
 
-    def __init__(self, connection: BucketConnection, confirm: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self, connection: BucketConnection, confirm: Callable[[], None] = lambda: None, patience: Patience | None = None
+    ) -> None:
         """`confirm` is called before each try of a write, and may raise."""
-        self.connection, self.confirm = connection, confirm
+        self.connection, self.confirm, self.patience = connection, confirm, patience or Patience()
 
     def error(self, number: int | None, why: str | None, key: str) -> OSError:
         return OSError(number, why, f"{self.connection.url}/{key}")
 
     def _persist(self, key: str, request: Callable[[], T], reads: bool, progress: Callable[[], int] = int) -> T:
-        """Try for RETRY_SECONDS, counted from the first failure since `progress` last changed."""
+        """Try for as long as the patience lasts, counted from the first failure since `progress` last changed."""
         tries, since, pause, reached = 0, 0.0, _FIRST_PAUSE, -1
         while True:
             try:
@@ -76,7 +78,7 @@ class Objects:
                     tries, since, pause = 0, time.monotonic(), _FIRST_PAUSE
                 tries += 1
                 is_final = error.errno in WRONG_SETTINGS and tries >= _TRIES_IF_REFUSED
-                if is_final or time.monotonic() - since >= reading.RETRY_SECONDS:
+                if is_final or not self.patience.goes_on(error, since):
                     kind = StorageError if reads else OSError
                     raise kind(error.errno, error.strerror, f"{self.connection.url}/{key}") from None
             note_moved(0)  # which raises if the transfer has been given up

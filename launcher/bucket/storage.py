@@ -22,6 +22,7 @@ from safelaunch.storage import PARTIAL, Storage
 from .connection import BucketConnection
 from .objects import Objects, ObjectVersion
 from .open_uploads import OpenUploads
+from .patience import Patience
 from .uploading import Upload
 
 T = TypeVar("T")
@@ -52,6 +53,13 @@ class BucketStorage(Storage):
         """The same bucket. `confirm` precedes each try of a write, and the other a manifest's coming or going."""
         view = copy.copy(self)
         view.objects, view._confirm_afresh = Objects(self.connection, confirm), confirm_afresh
+        return view
+
+    def patient(self, seconds: float) -> BucketStorage:
+        """The same bucket, whose requests outlast an outage of this length."""
+        view, patience = copy.copy(self), Patience(seconds)
+        view.objects = Objects(self.connection, patience.insisting(self.objects.confirm), patience)
+        view._confirm_afresh = patience.insisting(self._confirm_afresh)
         return view
 
     def key(self, path: Path) -> str:

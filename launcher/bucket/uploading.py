@@ -110,11 +110,14 @@ class Upload:
 
     def send_in_parts(self) -> None:
         """It replaces what is there: obstore has no condition for it. After a failure no part is left, if possible."""
-        token, store = new_token(), self._objects.connection.persistent
+        patience = self._objects.patience.seconds
+        token, store = new_token(), self._objects.connection.persistent(patience)
         settings = {"attributes": attributes(token), "chunk_size": self._part, "max_concurrency": self._parallel}
         self._objects.confirm()
         try:
-            self._sending.run(lambda: store.put_async(self._key, self._feed(), use_multipart=True, **settings))
+            self._sending.run(
+                lambda: store.put_async(self._key, self._feed(), use_multipart=True, **settings), patience
+            )
         except BaseException as error:
             failed = self._interruption or error
         else:

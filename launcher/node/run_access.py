@@ -23,6 +23,8 @@ from ..storage.opening import storage_for
 from ..storage.rundir import RunDirectory
 from .interfaces import OPENING_SECONDS, UNANSWERED
 
+_PATIENCE = 1.25  # times --rescue-timeout, so that a save is given up as stalled before its requests fail
+
 
 class NodeRun:
     def __init__(self, options: Options, config: LaunchConfig, job: str | None, console: Console) -> None:
@@ -56,7 +58,7 @@ class NodeRun:
         self.use(self.open(named))
 
     def open(self, named: str | None) -> RunDirectory:
-        return RunDirectory.open(named, self._job, self._console.warn)
+        return RunDirectory.open(named, self._job, self._console.warn, _PATIENCE * self._options.rescue_timeout)
 
     def use(self, run: RunDirectory) -> None:
         self.run, self.opened = run, True

@@ -37,9 +37,14 @@ class RunDirectory(Recorder):
     """A run's directory, in a folder or a bucket. `local` is a folder of this node's: the same, or one beside it."""
 
     def __init__(
-        self, path: Path, warn: Callable[[str], None], unprotectable: str | None = None, job: str | None = None
+        self,
+        path: Path,
+        warn: Callable[[str], None],
+        unprotectable: str | None = None,
+        job: str | None = None,
+        patience: float = 0,
     ) -> None:
-        """`job` names a job of several nodes, whose agents all hold the directory."""
+        """`job` names a job of several nodes, whose agents all hold the directory. `patience` is a bucket's."""
         self.unprotectable = unprotectable
         self._job, self._launch = job, ""
         self.lock: RunLock | RunLease
@@ -50,7 +55,7 @@ class RunDirectory(Recorder):
             check_bucket(bucket, path)
             self.local = local_folder(path)
             self.lock = RunLease(bucket, path, job, self._mend)
-            self.storage = self.lock.storage
+            self.storage = self.lock.storage.patient(patience)
             _leases.append(self.lock)
         else:
             (path / "events").mkdir(parents=True, exist_ok=True)
@@ -64,10 +69,10 @@ class RunDirectory(Recorder):
                 tempfile.TemporaryFile(dir=directory).close()
 
     @classmethod
-    def open(cls, named: str | None, job: str | None, warn: Callable[[str], None]) -> RunDirectory:
+    def open(cls, named: str | None, job: str | None, warn: Callable[[str], None], patience: float = 0) -> RunDirectory:
         if named is not None:
             try:
-                return cls(parse_location(named).absolute(), warn, job=job)
+                return cls(parse_location(named).absolute(), warn, job=job, patience=patience)
             except OSError as error:
                 if error.errno in _PASSING:
                     raise NodeError(f"cannot open the run directory {named}: {error.strerror}") from error

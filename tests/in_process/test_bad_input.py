@@ -59,7 +59,7 @@ from safelaunch.launcher import cli
         ("--rdzv-backend=etcd3 --rdzv-conf=user=me,password=secret ok.py", "must hold no password"),
         ("--rdzv-backend=etcd3 --rdzv-conf=user=me ok.py", "needs both user=NAME and a password"),
         ("--rdzv-backend=etcd3 --rdzv-conf=ca_cert=missing ok.py", "ca_cert=missing is not a file"),
-        ("--run-dir=s3://bucket/run ok.py", "is not the path of a folder"),
+        ("--run-dir=ftp://host/run ok.py", "is neither a folder nor a URL"),
         ("--run-dir=ok.py/run ok.py", "the run directory ok.py/run cannot be written"),
     ],
 )

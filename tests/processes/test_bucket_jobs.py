@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import re
+import shutil
 import signal
 import threading
 import time
@@ -103,13 +104,21 @@ def test_workers_have_a_local_folder_and_no_client(tmp_path, bucket, writable):
 def test_a_frozen_base_is_uploaded_once(tmp_path, bucket, undisturbed, layout):
     config, uploaded = {"layout": layout, "steps": 9}, []
     faults = in_turn(fault("exception", 0, 6, "forward"), fault("exception", 1, 8, "forward"))
+
+    def note(request):
+        """The script waits for a manifest here, or two saves would overlap, and neither could build on the other."""
+        uploaded.append(len(request.body) if ".distcp" in request.key else 0)
+        for name in re.findall(rb'"folder": "(step-[^"]+)"', request.body if "/events/" in request.key else b""):
+            write_script(tmp_path, "", f"run/checkpoints/{name.decode()}/manifest.json")
+
     with FaultyProxy(bucket) as proxy:
-        proxy.rule = lambda request: uploaded.append(len(request.body) if ".distcp" in request.key else 0)
+        proxy.rule = note
         flags = ["--keep-every=2steps", "--keep-checkpoints=99"]
-        train_in(bucket.through(proxy), tmp_path, "frozen.py", flags, faults=faults, **config).succeeded()
-        result = train_in(bucket.through(proxy), tmp_path, "frozen.py", flags, layout=layout, steps=11).succeeded()
+        train_in(bucket.through(proxy), tmp_path, "frozen.py", flags, faults=faults, every=2, **config).succeeded()
+        result = train_in(bucket.through(proxy), tmp_path, "frozen.py", flags, layout=layout, steps=10).succeeded()
     assert result.notes("final")[0] == undisturbed("frozen.py", **config)[0]
-    assert {2, 4, 6, 8, 9, 10, 11} <= set(published(bucket, result.run_dir))
+    shutil.rmtree(result.run_dir)
+    assert {2, 4, 6, 8, 9, 10} <= set(published(bucket, result.run_dir))
     check_with_torch(result)
     assert 4 * LAYER < sum(uploaded) < 5 * LAYER
 
@@ -188,6 +197,34 @@ def test_training_and_restarts_go_on_through_an_outage_of_two_minutes(tmp_path, 
 
 
 @slow
+@pytest.mark.parametrize("begins_with", ["manifest.json.partial", "partNumber=2"])
+def test_a_last_save_and_a_restore_outlast_an_outage(tmp_path, bucket, undisturbed, begins_with):
+    """It begins with that request, and lasts until other requests would have been given up."""
+    patch = f"{IMPATIENT}; from safelaunch.launcher.bucket import connection; connection.PART_RETRIES = 1"
+    config = {"script": "epochs.py", "ranks": 1, "width": 70_000}
+
+    def launch(begins_with, **more):
+        begun = threading.Event()
+
+        def rule(request):
+            if begins_with in f"{request.key}?{request.query}" and not begun.is_set():
+                begun.set()
+                proxy.outage("503")
+
+        proxy.rule = rule
+        with launcher(bucket.through(proxy), tmp_path, patch=patch, **config, **more) as job:
+            assert begun.wait(DEADLINE), job.stderr()
+            time.sleep(4)  # the outage's length is the subject here
+            proxy.heal()
+            return job.wait().succeeded()
+
+    with FaultyProxy(bucket) as proxy:
+        assert "saved step 4" in launch(begins_with, epochs=1).stderr
+        result = launch("__0_0.distcp", epochs=2)
+    assert result.notes("step") == list(range(1, 9)) and result.finals() == undisturbed(**config, epochs=2)
+
+
+@slow
 def test_a_node_that_cannot_read_the_checkpoint_leaves_and_passes_nothing_over(tmp_path, bucket, undisturbed):
     train_in(bucket, tmp_path, steps=7).succeeded()
     with FaultyProxy(bucket) as proxy:
@@ -240,7 +277,7 @@ def test_a_job_that_was_displaced_saves_beside_the_run(tmp_path, bucket, undistu
 
 REFUSALS = {
     "missing bucket": "nowhere",
-    "wrong keys": "keys",
+    "wrong keys": "the secret key is wrong",
     "missing extra": "safelaunch[cloud]",
     "blind server": "conditional",
 }
