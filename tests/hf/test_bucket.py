@@ -26,8 +26,8 @@ def test_it_resumes_exactly_in_the_same_tracker_run(tmp_path, bucket, undisturbe
 
 
 def test_a_best_model_that_went_with_the_disk_is_never_passed_over_in_silence(tmp_path, bucket):
-    """The earliest evaluation has the highest loss, and so stays the best."""
-    arguments = {"load_best_model_at_end": True, "save_steps": 3, "save_total_limit": 1, "greater_is_better": True}
+    """The first evaluation has the lowest loss, and so stays the best."""
+    arguments = {"load_best_model_at_end": True, "save_steps": 3, "save_total_limit": 1}
     train_until_lost(tmp_path, bucket.url, "hf_training.py", 11, arguments=arguments)
     flags = [f"--run-dir={bucket.url}"]
     strict = train(tmp_path, "hf_training.py", flags=[*flags, "--strict-resume"], arguments=arguments)

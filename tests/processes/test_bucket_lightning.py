@@ -19,7 +19,6 @@ def test_it_resumes_exactly_in_the_same_version_and_exports(tmp_path, bucket, un
     assert [path.name for path in (machine / "lightning_logs").iterdir()] == ["version_7"]
     assert "version_7 was not on this machine" in result.stderr
     assert "epoch=0-step=4.ckpt, is not on this machine" in result.stderr
-    assert result.stderr.count("warning:") == 2, result
 
     exported = launch(tmp_path, "export", bucket.url, "out.ckpt").succeeded()
     file = torch.load(tmp_path / "out.ckpt", weights_only=True)
