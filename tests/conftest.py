@@ -18,6 +18,7 @@ pytest.register_assert_rewrite("support.launching")
 from support.buckets import CLOUD_VARIABLES, BucketServer  # noqa: E402
 from support.launching import RunningLauncher, inherited_environment, train  # noqa: E402
 from support.preloaded import HUGGING_FACE, PreloadedPython, hugging_face_settings  # noqa: E402
+from support.storages import site_for  # noqa: E402
 
 _SERVER = pytest.StashKey()
 
@@ -102,7 +103,7 @@ def _bucket_server(config):
 
 def pytest_collection_finish(session):
     """The server idles for its first 15 s, in which other tests can run."""
-    wanted = any("bucket_server" in item.fixturenames for item in session.items)
+    wanted = any({"bucket_server", "site"} & set(item.fixturenames) for item in session.items)
     if wanted and shutil.which("weed") and not session.config.option.collectonly:
         _bucket_server(session.config)
 
@@ -116,3 +117,9 @@ def bucket_server(pytestconfig):
 def bucket(bucket_server, monkeypatch):
     """A fresh `Place`. This process has its endpoint and keys, and so have the launchers that it starts."""
     return bucket_server.place().give_to(monkeypatch)
+
+
+@pytest.fixture
+def site(request):
+    with site_for(request) as site:
+        yield site

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 import urllib.request
 from datetime import timedelta
 from importlib import import_module
@@ -57,6 +58,8 @@ class BucketConnection:
         self._keywords["credential_provider"], self.certificates = settings.provider, settings.certificates
         self._config["disable_bulk_delete"] = True  # some servers lack it, and we delete one object at a time
         if settings.region:
+            if not re.fullmatch(r"[\w.-]+", settings.region, re.ASCII):
+                raise UsageError("the AWS region has a space, a line break or another sign that no region's name has")
             self._config["region"] = settings.region
         if settings.endpoint:
             self._config |= _endpoint_config(settings.endpoint.rstrip("/"))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import hashlib
 import json
 import math
 import os
@@ -21,6 +22,7 @@ from pathlib import Path
 
 from safelaunch import codec
 from safelaunch.errors import UsageError
+from safelaunch.files import text_bytes
 from safelaunch.storage import Storage
 from safelaunch.text import say
 
@@ -105,9 +107,10 @@ class RunLease:
         """Waits out a dead job's lease. Raises UsageError if a live one has it, or NodeError."""
         self.run_dir, self._plain, self._objects, self._on_retaken = run_dir, storage, storage.objects, on_retaken
         self.storage = storage.guarded(self.confirm, self.confirm_afresh)
-        self._key, self._agent = storage.key(run_dir / _LOCK), run_dir / _AGENTS / new_token()
         self._is_shared, self._seconds = job is not None, _lease_seconds()
         self._job = job or f"process {os.getpid()} on {socket.gethostname()}, {new_token()[:6]}"
+        self._lead = hashlib.sha256(text_bytes(self._job)).hexdigest()[:16]  # of the names of this job's agents
+        self._key, self._agent = storage.key(run_dir / _LOCK), run_dir / _AGENTS / f"{self._lead}-{new_token()}"
         self._renewing = threading.RLock()
         self._leaving = threading.Event()
         self._successor: str | None = None
@@ -252,7 +255,7 @@ class RunLease:
                 record, version = self._read()  # before the listing: an agent that joins signs first, and then writes
                 if record is None or record.released or record.job != self._job:
                     return
-                if self._is_shared and self._agents().keys() - gone:
+                if self._is_shared and any(name.startswith(self._lead) for name in self._agents().keys() - gone):
                     return
                 abandoned = self._plain.open_uploads.below(self._checkpoints)
                 if self._write(version, released=True):

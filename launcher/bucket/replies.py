@@ -78,7 +78,7 @@ def failure(kind: str, text: str) -> OSError:
     if status:
         number, why = _STATUSES.get(status, (errno.EINVAL if status < 500 and status != 409 else errno.EIO, ""))
         return RequestError(number, f"{why} (status {status})" if why else f"the server answers with status {status}")
-    if kind in ("InvalidPathError", "ValueError"):
+    if kind in ("InvalidPathError", "ValueError", "PanicException"):
         return RequestError(errno.EINVAL, "obstore does not take that name or those settings")
     bare = re.sub(r"https?://\S+|Debug source:.*?kind", "", text, flags=re.DOTALL).lower()  # a name proves nothing
     known = ((number, why) for pattern, number, why in _WITHOUT_STATUS if re.search(pattern, bare))

@@ -1,5 +1,7 @@
 """The run's lock in a bucket. The clock is the test's, and so is each renewal, unless a test says otherwise."""
 
+import dataclasses
+import time
 import types
 
 import obstore
@@ -108,7 +110,7 @@ def test_confirming_takes_no_request_and_an_outage_costs_nothing(hosts, proxy, m
 
 
 def test_a_jobs_agents_share_it_and_the_last_to_leave_releases_it(hosts, proxy):
-    first, second, killed = (hosts.take("job", proxy) for _ in range(3))
+    first, second = (hosts.take("job", proxy) for _ in range(2))
     watch = LeaseWatch(hosts.place.storage(), hosts.place.path)
     assert hosts.now == 0
     proxy.requests.clear()
@@ -119,12 +121,15 @@ def test_a_jobs_agents_share_it_and_the_last_to_leave_releases_it(hosts, proxy):
     first.release()
     assert watch.is_held()
     second.release()
-    assert not watch.is_held() or hosts.place.names(".safelaunch-agents") == [killed._agent.key.split("/run/")[1]]
+    assert not watch.is_held() and hosts.place.names() == [".safelaunch-lock"]
 
 
-def test_an_agent_that_left_does_not_keep_it(hosts):
-    agents, watch = [hosts.take("job"), hosts.take("job")], LeaseWatch(hosts.place.storage(), hosts.place.path)
-    assert [(agent.release(), watch.is_held())[1] for agent in agents] == [True, False]
+def test_an_agent_that_was_killed_long_ago_does_not_keep_it(hosts, monkeypatch):
+    monkeypatch.setenv(lease.LEASE_VARIABLE, "0.01")
+    hosts.take("job")
+    time.sleep(2.1)  # the server's clock is not ours to set
+    hosts.take("job").release()
+    assert not LeaseWatch(hosts.place.storage(), hosts.place.path).is_held()
     assert hosts.place.names() == [".safelaunch-lock"]
 
 
@@ -172,7 +177,7 @@ def test_it_is_held_through_lost_replies(hosts, proxy):
 
 def test_a_killed_agents_uploads_go_with_its_lock_and_no_others_do(hosts):
     place, storage = hosts.place, hosts.place.storage()
-    outside = type(place)(**{**vars(place), "prefix": place.prefix + "-2"})
+    outside = dataclasses.replace(place, prefix=place.prefix + "-2")
 
     def begin(place, name):
         (writer := obstore.open_writer(place.client(), name, buffer_size=5 << 20)).write(bytes(6 << 20))
@@ -189,7 +194,8 @@ def test_a_killed_agents_uploads_go_with_its_lock_and_no_others_do(hosts):
     second = hosts.take("job")
     first.release()
     assert left() == ["live", "outside", "users"]
-    del second
+    second.release()
+    assert left() == ["outside", "users"]
 
 
 def test_it_renews_itself(bucket, proxy, monkeypatch):

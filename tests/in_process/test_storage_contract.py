@@ -5,24 +5,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.faulty_proxy import FaultyProxy
-from support.memory_storage import MemoryStorage
+from support.storages import on_storages
 
 from safelaunch.locations import BucketPath
 from safelaunch.storage import FILE_SYSTEM, names_in
 
-
-@pytest.fixture
-def site(request, tmp_path):
-    if request.param in ("folder", "memory"):
-        yield FILE_SYSTEM if request.param == "folder" else MemoryStorage(), tmp_path
-        return
-    place = request.getfixturevalue("bucket")
-    with FaultyProxy(place, seed=request.node.name, rate=0.25) as proxy:
-        yield (place.through(proxy) if request.param == "faulty" else place).storage(), place.path
-
-
-pytestmark = pytest.mark.parametrize("site", ["folder", "memory", "bucket", "faulty"], indirect=True)
+pytestmark = on_storages("folder", "memory", "bucket", "faulty")
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from safelaunch.launcher.protocol.held import FilesStored, StoreFiles
 from safelaunch.launcher.storage import publish
 from safelaunch.launcher.storage.checkpoints import Checkpoint, Checkpoints
 from safelaunch.still_files import basis_of
+from safelaunch.storage import FILE_SYSTEM
 
 
 def rescue(job, sequence=1, alone=True):
@@ -42,8 +43,8 @@ def order_for(held):
     return StoreFiles(str(held.path), held.manifest.files, basis_of(held.manifest))
 
 
-def write_behind(job, held):
-    checkpoints = Checkpoints(held.path.parent, print)
+def write_behind(job, held, storage=FILE_SYSTEM):
+    checkpoints = Checkpoints(held.path.parent, print, storage)
     checkpoints.begin_again(held.path)
     assert store_files(job.held, checkpoints.storage, order_for(held)) == FilesStored({})
     checkpoints.publish_held(held, job.held.get(held.path / ckpt.MANIFEST))
