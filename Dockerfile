@@ -5,8 +5,10 @@ ARG BASE=python:3.11-slim-bookworm
 FROM ${BASE}
 USER root
 # torch.compile needs a compiler, Python's headers and openssl as it runs. NCCL needs the verbs libraries for RDMA.
+# A bucket's client does not start without the system's certificates.
 RUN apt-get update \
- && apt-get install --yes --no-install-recommends etcd-server g++ openssl libibverbs1 ibverbs-providers \
+ && apt-get install --yes --no-install-recommends \
+      ca-certificates etcd-server g++ openssl libibverbs1 ibverbs-providers \
  && if [ ! -f "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" ]; then \
       apt-get install --yes --no-install-recommends python3-dev; \
     fi \

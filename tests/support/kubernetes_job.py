@@ -56,7 +56,9 @@ class Namespace:
 
 def _stand_in_image(kind, container, volumes, mounts=()):
     """A patch for the image and the volumes, and for nothing else."""
-    places = {} if IMAGE else {path: path for path in ("/usr", sys.base_prefix, sys.prefix, str(ROOT))}
+    places = (
+        {} if IMAGE else {path: path for path in ("/usr", "/etc/ssl/certs", sys.base_prefix, sys.prefix, str(ROOT))}
+    )
     places |= {} if IMAGE else {"/app/examples": str(ROOT / "examples")}
     mounts = [*mounts, *({"name": f"image-{n}", "mountPath": path, "readOnly": True} for n, path in enumerate(places))]
     volumes = [
