@@ -37,10 +37,17 @@ class FrameSocket:
         connection.settimeout(None)  # the script may have set a default
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _BUFFER_BYTES)
 
-    def send(self, fields: object, *parts: bytes | bytearray | memoryview) -> None:
+    def send(self, fields: object, *parts: bytes | bytearray | memoryview, held_up: Callable[[], object] = int) -> None:
+        """`held_up` is called each time that the socket's send timeout passes, if it has one."""
         text = json.dumps(fields).encode()
         for data in (_LENGTHS.pack(len(text), sum(map(len, parts))) + text, *filter(len, parts)):
-            self.socket.sendall(data, socket.MSG_NOSIGNAL)
+            view = memoryview(data).cast("B")
+            while True:
+                with contextlib.suppress(BlockingIOError):
+                    view = view[self.socket.send(view, socket.MSG_NOSIGNAL) :]
+                if not view:
+                    break
+                held_up()
 
     def receive(self) -> tuple[Any, int]:
         """The next frame's fields, and the number of its bytes, which the caller must take."""
@@ -83,9 +90,13 @@ def error_fields(error: OSError) -> dict[str, object]:
 def _answer(frames: FrameSocket) -> tuple[Any, int]:
     while "moved" in (frame := frames.receive())[0]:
         note_moved(0)
-    if "error" in (fields := frame[0]):
+    _raise_error_in(frame[0])
+    return frame[0].get("result"), frame[1]
+
+
+def _raise_error_in(fields: Any) -> None:
+    if "error" in fields:
         raise (StorageError if fields["retried"] else OSError)(*fields["error"])
-    return fields.get("result"), frame[1]
 
 
 class RelayedStorage(Storage):
@@ -197,6 +208,8 @@ class _RelayedFile:
 class _RelayedSink:
     def __init__(self, frames: FrameSocket, path: Path, nbytes: int) -> None:
         self._frames = frames
+        timeout = struct.pack("ll", 0, 1000 * _PATIENCE_MILLISECONDS)
+        frames.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, timeout)
         self._send(["upload", str(path), nbytes])
 
     def write(self, data: bytes | bytearray | memoryview) -> None:
@@ -214,7 +227,14 @@ class _RelayedSink:
 
     def _send(self, fields: object, *parts: memoryview) -> None:
         try:
-            self._frames.send(fields, *parts)
+            self._frames.send(fields, *parts, held_up=self._hear)
         except ConnectionError:
-            _answer(self._frames)  # the agent has said why it takes no more
+            with contextlib.suppress(ConnectionError):
+                _answer(self._frames)  # the agent has said why it takes no more
             raise
+
+    def _hear(self) -> None:
+        """The agent takes nothing now, as its link is slow or other uploads come first. It says if the link moves."""
+        while self._frames.is_readable(0):
+            _raise_error_in(self._frames.receive()[0])
+            note_moved(0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import functools
 import os
 import re
@@ -38,6 +39,7 @@ class BucketConnection:
         self.certificates: str | None = None
         self._config: dict[str, Any] = {}
         self._persistent: dict[int, Any] = {}
+        self._signer = functools.lru_cache(4)(self._make_signer)  # each new client asks for its credentials anew
         self._keywords: dict[str, Any] = {}
         self._options: dict[str, Any] = {"timeout": _FOREVER}
         endpoint = self._read_aws() if scheme == "s3" else next(filter(None, map(os.getenv, _ENDPOINTS[scheme])), None)
@@ -46,7 +48,9 @@ class BucketConnection:
             self._options["allow_http"] = True
         try:
             self.quick = self._store({}, {"read_timeout": timedelta(seconds=ANSWER_SECONDS)}, _NO_RETRIES)
-        except OSError:
+        except OSError as error:
+            if error.errno == errno.ENOPKG:  # it loads them even for plain http
+                raise UsageError(f"obstore cannot reach {self.url}: {error.strerror}") from None
             prefix = {"s3": "AWS", "gs": "GOOGLE", "az": "AZURE"}[scheme]
             names = ", ".join(sorted(name for name in os.environ if name.startswith(f"{prefix}_"))) or "none is set"
             raise UsageError(
@@ -105,14 +109,17 @@ class BucketConnection:
         obstore signs only an object's URL, but with any kind of credentials, which it does not give away. It makes
         that URL by appending the object's name to the endpoint, so the query can go into the endpoint.
         """
+        store = self._signer(lead)
+        return str(translated(lambda: self.obstore.sign(store, method, last, timedelta(minutes=15))))
+
+    def _make_signer(self, lead: str) -> Any:
         hosted = str(self.quick.config.get("virtual_hosted_style_request")).lower() in ("true", "1", "yes", "on")
         if self._endpoint is not None:
             base = self._endpoint.geturl().rstrip("/") + ("" if hosted else f"/{self.bucket}")
         else:
             base = f"https://s3.{self._config.get('region', 'us-east-1')}.amazonaws.com/{self.bucket}"
         config = _endpoint_config(base + lead) | {"virtual_hosted_style_request": True}
-        store = self._store(config, {"timeout": timedelta(seconds=ANSWER_SECONDS)}, _NO_RETRIES)
-        return str(translated(lambda: self.obstore.sign(store, method, last, timedelta(minutes=15))))
+        return self._store(config, {"timeout": timedelta(seconds=ANSWER_SECONDS)}, _NO_RETRIES)
 
     def _store(self, config: dict[str, Any], options: dict[str, Any], retries: dict[str, Any]) -> Any:
         return translated(

@@ -19,6 +19,7 @@ from safelaunch.text import say
 from .connection import BucketConnection
 
 _SECONDS, _TRIES = 5.0, 3
+_IGNORED = "&x-safelaunch="  # takes the end of a signed URL. S3 ignores parameters that begin with x-
 
 
 @dataclass(frozen=True)
@@ -41,11 +42,10 @@ class OpenUploads:
         return [upload for upload in self._starting_with(key, key) if upload.key == key]
 
     def _starting_with(self, asked: str, prefix: str) -> list[OpenUpload]:
-        folder, _, name = asked.rpartition("/")
-        # At the bucket's top the name goes into a parameter that S3 ignores, as it does all that begin with x-.
-        query = f"prefix={quote(folder)}" if folder else f"prefix={quote(name)}&x-safelaunch="
+        top, _, rest = asked.partition("/")
+        lead = f"?uploads=&prefix={quote(top)}{'' if rest else _IGNORED}"
         try:
-            root = ElementTree.fromstring(self._request("GET", f"?uploads=&{query}", name))
+            root = ElementTree.fromstring(self._request("GET", lead, rest or "list"))
         except ElementTree.ParseError:
             return []
         found = (
@@ -56,7 +56,7 @@ class OpenUploads:
 
     def abort(self, uploads: Iterable[OpenUpload]) -> None:
         for upload in uploads:
-            self._request("DELETE", f"/{quote(upload.key)}?uploadId={quote(upload.id, safe='')}&x-safelaunch=", "abort")
+            self._request("DELETE", f"/{quote(upload.key)}?uploadId={quote(upload.id, safe='')}{_IGNORED}", "abort")
 
     def _request(self, method: str, lead: str, last: str) -> bytes:
         for _ in range(_TRIES * self._is_possible):

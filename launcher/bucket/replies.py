@@ -43,6 +43,7 @@ _STATUSES = {
 }
 _WITHOUT_STATUS = (
     ("redirect", errno.EINVAL, "the server redirects the request; set AWS_REGION to the bucket's region"),
+    ("no ca certificates", errno.ENOPKG, "this machine has no CA certificates; install them, or set SSL_CERT_FILE"),
     ("certificate", errno.EINVAL, "the server's certificate is not trusted; AWS_CA_BUNDLE names one to trust"),
     ("corrupt message|invalidcontenttype", errno.EINVAL, "the server does not speak TLS; is its endpoint http://?"),
     ("invalid list response", errno.EINVAL, "what answers there is not a bucket's server"),

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import math
 import os
 import secrets
 import socket
 import struct
 import threading
+import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from safelaunch.locations import location
 from safelaunch.range_cache import CAPACITY_BYTES, CachedFile, RangeCache
 from safelaunch.relay import FrameSocket, error_fields
 from safelaunch.storage import SizedParts, Storage
-from safelaunch.transfer import Transfer
+from safelaunch.transfer import REPORT_SECONDS, Transfer
 
 from ..loop import Loop
 from . import cgroup
@@ -109,20 +111,19 @@ class StorageRelay:
         frames.send({"result": work[name]()})
 
     def _upload(self, frames: FrameSocket, storage: Storage, path: Path, about: int) -> None:
-        """The worker counts what it sends. After its last part, it is told that the rest still moves."""
-        has_all, sending = False, threading.Lock()
+        """The worker counts what it sends. While it waits for us, it is told that the upload still moves."""
+        told_at = -math.inf
 
         def parts() -> Iterator[bytes]:
-            nonlocal has_all
             while nbytes := frames.receive()[1]:
                 yield frames.take(nbytes)
-            has_all = True
 
         def tell(transfer: Transfer) -> None:
+            nonlocal told_at
             if self._closed:
                 raise OSError(errno.ECANCELED, "it was given up")
-            if transfer.take_moved() and has_all:
-                with sending:
-                    frames.send({"moved": True})
+            if (now := time.monotonic()) - told_at >= REPORT_SECONDS and transfer.take_moved():
+                told_at = now
+                frames.send({"moved": True})
 
         Transfer(tell).run(lambda: storage.put_if_absent(path, SizedParts(parts(), about) if about else parts()))

@@ -89,6 +89,13 @@ def test_a_bad_variable(bucket, monkeypatch, capfd, name, value, said):
     assert "hush" not in str(caught.value) and capfd.readouterr().err == ""
 
 
+def test_a_machine_without_ca_certificates(bucket, monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", os.devnull)
+    monkeypatch.setenv("SSL_CERT_DIR", str(tmp_path))
+    with pytest.raises(UsageError, match="has no CA certificates"):
+        BucketStorage("s3", bucket.bucket)
+
+
 def test_without_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "obstore", None)
     with pytest.raises(UsageError, match=r"safelaunch\[cloud\]"):

@@ -1,5 +1,6 @@
 """What a bucket adds to the storage's contract: lost and late requests, large objects, and secrets in replies."""
 
+import dataclasses
 import errno
 import random
 import threading
@@ -284,6 +285,15 @@ def test_a_late_writer_does_not_make_a_removed_checkpoint_look_damaged(bucket, d
     with pytest.raises(FileNotFoundError):
         direct.put_if_absent(folder.path / "__0_0.distcp", [b"late"])
     assert folder.unpublished(direct)
+
+
+def test_uploads_are_found_at_the_top_of_a_bucket(bucket, direct):
+    top = dataclasses.replace(bucket, prefix=bucket.prefix.split("/")[0])
+    (writer := obstore.open_writer(top.client(), "a+b &c", buffer_size=5 * MIB)).write(LARGE[: 6 * MIB])
+    assert [upload.key for upload in direct.open_uploads.below(top.prefix)] == [f"{top.prefix}/a+b &c"]
+    assert direct.open_uploads.below(top.prefix[:-1]) == []
+    direct.open_uploads.abort(direct.open_uploads.of(f"{top.prefix}/a+b &c"))
+    assert direct.open_uploads.below(top.prefix) == [] and not writer.closed()
 
 
 def test_a_path_of_another_place_is_a_bug(direct, tmp_path, bucket):
