@@ -4,6 +4,7 @@ import contextlib
 import errno
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,7 @@ from safelaunch.launcher.node.storage_relay import StorageRelay
 from safelaunch.locations import location
 from safelaunch.range_cache import CachedFile, RangeCache
 from safelaunch.relay import RelayedStorage
+from safelaunch.transfer import Transfer, note_moved
 
 MIB = 1 << 20
 DATA = random.Random(0).randbytes(24 * MIB + 5)
@@ -149,3 +151,19 @@ def test_it_reads_ahead_in_parallel_and_within_its_capacity():
     for start in range(0, len(DATA), MIB):
         assert read(file, start, MIB) == DATA[start : start + MIB]
         assert max(asked) <= start + capacity
+
+
+def test_a_writer_whose_upload_waits_its_turn_hears_that_the_link_moves(stored, relayed, monkeypatch):
+    heard, put = threading.Event(), stored.put_if_absent
+
+    def after_others(path, parts):
+        deadline = time.monotonic() + DEADLINE
+        while not heard.wait(0.05) and time.monotonic() < deadline:
+            note_moved(1)
+        put(path, parts)
+
+    monkeypatch.setattr(stored, "put_if_absent", after_others)
+    with contextlib.closing(relayed.writer(PATH)) as sink:
+        Transfer(lambda transfer: transfer.take_moved() or heard.set()).run(lambda: sink.write(DATA))
+        sink.finish()
+    assert heard.is_set() and stored.get(PATH) == DATA
