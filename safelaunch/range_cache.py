@@ -24,7 +24,7 @@ class _Span:
     path: Path
     start: int
     end: int
-    data: Future[bytes] = field(default_factory=Future)
+    data: Future[bytes | memoryview] = field(default_factory=Future)
     used_at: float = field(default_factory=time.monotonic)
     passed_by: set[object] = field(default_factory=set)
 
@@ -34,7 +34,7 @@ class RangeCache:
 
     def __init__(
         self,
-        get: Callable[[Path, int, int], bytes],
+        get: Callable[[Path, int, int], bytes | memoryview],
         size: Callable[[Path], int],
         capacity: int = CAPACITY_BYTES,
         readers: int = 1,

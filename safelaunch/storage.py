@@ -100,12 +100,16 @@ class Storage(ABC):
         for start in range(0, self.size(path), _RANGE_BYTES):
             yield self.get(path, start, _RANGE_BYTES)
 
+    def view(self, path: Path, start: int, length: int) -> bytes | memoryview:
+        """As `get`, for a caller to whom any buffer will do, which can save a copy."""
+        return self.get(path, start, length)
+
     def file(self, path: Path) -> OpenFile:
         return CachedFile(self._read_ahead, path)
 
     @functools.cached_property
     def _read_ahead(self) -> RangeCache:
-        return RangeCache(self.get, self.size)
+        return RangeCache(self.view, self.size)
 
     def writer(self, path: Path, nbytes: int = 0) -> Sink:
         """As `put_if_absent`, of about `nbytes`. Its errors may come with any of the sink's calls."""

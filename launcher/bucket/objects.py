@@ -149,6 +149,15 @@ class Objects:
         found = self.fetch(key, start, end, take)
         return b"".join(pieces) if found is not None and found.size > start else b"", found
 
+    def view(self, key: str, start: int, end: int) -> memoryview | None:
+        """One try at a range, into memory of obstore's and without the interpreter's lock. None if that fails."""
+        try:
+            reply, found = self._open(key, range=(start, end))
+            data = memoryview(translated(lambda: reply.bytes()))
+        except OSError:
+            return None
+        return data if len(data) == min(end, found.size) - start else None
+
     def list(self, prefix: str) -> dict[str, datetime | None]:
         """The names directly below `prefix`, with the server's time of each object. A folder's ends with a slash."""
 

@@ -81,41 +81,24 @@ class BucketStorage(Storage):
             return b""
         return self.objects.read(self.key(path), start, None if length is None else start + length)[0]
 
-    def read_into(self, path: Path, memory: memoryview, position: int) -> int:
-        """Fill `memory` from an object that nobody replaces, in parallel ranges. Returns how many bytes there were."""
-        key, memory = self.key(path), memory.cast("B")
-
-        def read(start: int) -> int:
-            view = memory[start : start + RANGE_BYTES]
-
-            def take(offset: int, piece: bytes) -> None:
-                view[offset : offset + len(piece)] = piece
-
-            found = self.objects.fetch(key, position + start, position + start + len(view), take)
-            return 0 if found is None else min(len(view), found.size - position - start)
-
-        if len(memory) <= RANGE_BYTES:
-            return read(0) if len(memory) else 0
-        reads = [_READERS.submit(read, start) for start in range(0, len(memory), RANGE_BYTES)]
-        try:
-            return sum(each.result() for each in reads)
-        finally:  # the memory is the caller's again only once no thread writes to it
-            futures.wait([each for each in reads if not each.cancel()])
+    def view(self, path: Path, start: int, length: int) -> bytes | memoryview:
+        found = self.objects.view(self.key(path), start, start + length) if 0 < length <= RANGE_BYTES else None
+        return self.get(path, start, length) if found is None else found
 
     def blocks(self, path: Path) -> Iterator[bytes | memoryview]:
         starts = collections.deque(range(0, self.size(path), RANGE_BYTES))
-        ahead: collections.deque[futures.Future[bytes]] = collections.deque()
+        ahead: collections.deque[futures.Future[bytes | memoryview]] = collections.deque()
         try:
             while starts or ahead:
                 own = None if ahead else starts.popleft()
                 while starts and len(ahead) < _AHEAD and _RANGES.acquire(blocking=False):
-                    ahead.append(_READERS.submit(self.get, path, starts.popleft(), RANGE_BYTES))
+                    ahead.append(_READERS.submit(self.view, path, starts.popleft(), RANGE_BYTES))
                 if own is None:
                     block = ahead[0].result()
                     ahead.popleft()
                     _RANGES.release()
                 else:
-                    block = self.get(path, own, RANGE_BYTES)
+                    block = self.view(path, own, RANGE_BYTES)
                 yield block
         finally:
             for read in ahead:

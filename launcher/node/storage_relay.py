@@ -35,7 +35,7 @@ class StorageRelay:
     def __init__(self, loop: Loop, storage_of: Callable[[Path], Storage], ranks: int) -> None:
         self._loop, self._storage_of = loop, storage_of
         self._cache = RangeCache(
-            lambda path, start, length: storage_of(path).get(path, start, length),
+            lambda path, start, length: storage_of(path).view(path, start, length),
             lambda path: storage_of(path).size(path),
             max(_LEAST_CACHE_BYTES, min(2 * CAPACITY_BYTES, cgroup.free_memory() // _CACHE_SHARE)),
             ranks,
