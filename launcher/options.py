@@ -21,7 +21,7 @@ from torch.distributed.argparse_util import check_env, env
 from torch.distributed.launcher.api import LaunchConfig
 
 from safelaunch import __version__, command_line
-from safelaunch.errors import NodeError, UsageError
+from safelaunch.errors import MachineError, NodeError, UsageError
 from safelaunch.frameworks import frameworks
 from safelaunch.locations import BucketPath, is_url, parse_location
 from safelaunch.messages import Program
@@ -428,7 +428,9 @@ def launch_config(options: Options, default_log_dir: str) -> LaunchConfig:
         raise UsageError(f"--rdzv-backend: {arguments.rdzv_backend!r} is not one of {', '.join(known)}")
     try:
         config = torch_adapter.launch_config(arguments)
-    except (ValueError, RuntimeError, AssertionError, OSError) as error:
+    except OSError as error:  # torch makes --log-dir
+        raise blame.judged(MachineError(f"bad flag: {error}", error.errno, arguments.log_dir), arguments) from error
+    except (ValueError, RuntimeError, AssertionError) as error:
         if (kind := arguments.nproc_per_node) in ("gpu", "xpu") and "is not available" in str(error):
             if torch_adapter.is_built_for(kind):
                 raise NodeError(f"--nproc-per-node={kind}: this node has no device whose driver works") from error

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import codec, command_line
-from safelaunch.errors import UsageError
+from safelaunch.errors import MachineError, UsageError
 from safelaunch.messages import Program
 from safelaunch.text import say, some
 
@@ -80,7 +80,8 @@ def claim(root: Path, job: JobRecord, exec_id: str) -> Path:
                 file.write(codec.dumps(job) + "\n")
                 break
         except OSError as error:
-            raise UsageError(f"the run directory {folder} cannot be written: {error.strerror}") from error
+            problem = f"the run directory {folder} cannot be written: {error.strerror}"
+            raise MachineError(problem, error.errno, str(folder)) from error
     if is_new:
         _point_out_a_changed_job(root, stem, job, exec_id)
     return folder

@@ -55,6 +55,7 @@ def _stop_when_closed(line: socket.socket) -> None:
 
 def _launch(orders: ExecOrders, given: Mapping[str, Any], program: Sequence[str]) -> int:
     from .. import options
+    from ..node import blame
 
     environment = dict(os.environ)  # torch adds to it
     script, *arguments = program
@@ -70,7 +71,8 @@ def _launch(orders: ExecOrders, given: Mapping[str, Any], program: Sequence[str]
         alone = options.is_alone(options.launch_config(parsed, os.devnull))
         if (run_dir := orders.run_dir or (orders.spare_run_dir if alone else None)) is not None:
             job = folders.describe(parsed.program, environment if alone else None, orders)
-            run_dir = str(folders.claim(Path(run_dir), job, orders.id))
+            with blame.judging(parsed.torchrun):
+                run_dir = str(folders.claim(Path(run_dir), job, orders.id))
     flags += [f"--run-dir={run_dir}"] if run_dir is not None else []
     return cli.train([*flags, script, *arguments], _hear_each_interrupt_once)
 

@@ -77,6 +77,15 @@ def test_a_run_directory_that_cannot_be_written(start, monkeypatch, arguments, c
     assert start(f"{arguments} ok.py", f"cannot be written: {os.strerror(code)}") == status
 
 
+@pytest.mark.parametrize(("flags", "status"), [(SEVERAL, 75), ("", 2)])
+def test_a_log_folder_on_a_read_only_volume(start, monkeypatch, flags, status):
+    def refuse(*_, **__):
+        raise OSError(errno.EROFS, "read-only")
+
+    monkeypatch.setattr(os, "makedirs", refuse)
+    assert start(f"{flags} --log-dir=logs ok.py", "read-only") == status
+
+
 @pytest.mark.parametrize("job", [None, "another job"])
 def test_a_lock_is_bad_usage_only_if_its_holder_lives_here(start, tmp_path, monkeypatch, job):
     monkeypatch.setattr(lock, "_LOCK_SECONDS", 0.0)

@@ -149,3 +149,14 @@ def test_a_node_whose_mount_is_amiss_is_replaced_and_ends_no_job(tmp_path):
             job.start(name, flags=[f"--node-rank={rank}"])
         assert all("while the leader's is new" in result.stderr for result in job.finish(75).values())
     assert {note["attempt"] for note in job.notes()} == {0}
+
+
+def test_a_replacement_that_comes_before_its_predecessor_has_gone_ends_no_job(tmp_path):
+    with MultiNodeJob(tmp_path, 2, "static", ["--rdzv-endpoint=head:29500"]) as job:
+        job.network.publish("head", "a")
+        job.start("a", flags=["--node-rank=0"])
+        job.start("b", flags=["--node-rank=1"])
+        job.await_training(0, 2)
+        job.start("c", flags=["--node-rank=1"])
+        assert "b and c both have --node-rank 1" in job.leave("c", 75).stderr
+        job.finish()
