@@ -12,7 +12,7 @@ def test_it_resumes_exactly_in_the_same_version_and_exports(tmp_path, bucket, un
     machine, flags = tmp_path / "machine", [f"--run-dir={bucket.url}", "--strict-resume"]
     (machine / "lightning_logs/version_6").mkdir(parents=True)
     train_until_lost(machine, bucket.url, "lit.py", 7, faults=[fault("kill", 0, 3)])
-    result = train(machine, "lit.py", flags=flags).succeeded()
+    result = train(machine, "lit.py", flags=flags, ckpt_path="on-the-lost-disk.ckpt").succeeded()
 
     assert result.finals() == undisturbed("lit.py", launcher="torchrun")
     assert result.notes("step") == list(range(7, 17))

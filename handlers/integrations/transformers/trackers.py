@@ -55,13 +55,16 @@ class SentRows:
     is not exact, its values are others, and the tracker gets it.
     """
 
-    def __init__(self, place: str) -> None:
+    def __init__(self, place: str, is_lost: bool = False) -> None:
+        """If the run `is_lost` with a disk, the rows that are logged again are new to it."""
         self._path = _folder() / f"sent-{_digest(place)}.txt"
         self._earlier: set[str] = set()
         try:
             self._earlier.update((run_files.read(self._path, own=True) or b"").decode(errors="replace").split())
         except OSError as error:
             self._warn(error)
+        if is_lost:
+            self._earlier.clear()
 
     def has(self, row: str) -> bool:
         return row in self._earlier

@@ -90,6 +90,8 @@ def _on_train_begin(
     _state = state if _state is None else _state
     if _call is not None and state is _state and state.is_world_process_zero and not state.is_hyper_param_search:
         earlier = _places().find(kind, _call)
+        if is_lost := kind == "TensorBoardCallback" and _is_missing(earlier):
+            remark(f"TensorBoard's folder {earlier} was not on this machine, so it gets only the rows from here on")
         try:
             place = start(callback, earlier, begin_run)
         except AttributeError as error:
@@ -98,9 +100,13 @@ def _on_train_begin(
             if earlier not in (None, place):
                 remark(f"the script has given {kind} the new run {place}; the rows from before are in {earlier}")
             _places().remember(kind, _call, place, **_script_runs.get(place, {}))
-            _rows[callback] = _call, SentRows(place)
+            _rows[callback] = _call, SentRows(place, is_lost)
             return
     begin_run()
+
+
+def _is_missing(folder: str | None) -> bool:
+    return folder is not None and "://" not in folder and not os.path.isdir(folder)
 
 
 def _on_log(original: Any, callback: Any, args: Any, state: Any, control: Any, *rest: Any, **more: Any) -> None:
@@ -116,8 +122,6 @@ def _on_log(original: Any, callback: Any, args: Any, state: Any, control: Any, *
 
 def _start_tensorboard(callback: Any, earlier: str | None, begin_run: Callable[[], None]) -> str:
     if earlier is not None and callback.tb_writer is None:
-        if "://" not in earlier and not os.path.isdir(earlier):
-            remark(f"TensorBoard's folder {earlier} was not on this machine, so it gets only the rows from here on")
         # A log after the training makes a writer too. `on_train_begin` would log the arguments again.
         kind = callback._SummaryWriter
         kind = kind.args[0] if isinstance(kind, functools.partial) and kind.func is _open_writer else kind
