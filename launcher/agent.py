@@ -17,6 +17,8 @@ from torch.distributed.elastic.agent.server.api import RunResult, Worker, Worker
 
 from safelaunch import errors
 from safelaunch.errorfile import write_error_file
+from safelaunch.locations import BucketPath
+from safelaunch.text import say
 
 from . import torch_adapter
 from .bulk.tcp_channel import TcpChannel
@@ -176,7 +178,10 @@ class Agent(torch_adapter.ElasticAgentBase):
         path = os.environ.get("TORCHELASTIC_ERROR_FILE")  # for whatever launched us, as torchrun does
         if path and report is not None and self.status == errors.TRAINING_FAILED:
             run.later(lambda: write_error_file(Path(path), report.root_cause.as_fault()))
-        return run.flush(EXIT_SECONDS / 2 if self._loop.signals else self._options.rescue_timeout)
+        is_written = run.flush(EXIT_SECONDS / 2 if self._loop.signals else self._options.rescue_timeout)
+        if not is_written and isinstance(run.path, BucketPath):
+            say(f"warning: this agent's last events and reports could not be sent to {run.path}")
+        return is_written
 
     def _await_pruning(self) -> None:
         """A signal ends the wait, and one that has ended the job shortens it."""

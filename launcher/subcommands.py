@@ -19,6 +19,7 @@ from .storage.opening import check_readable, open_location
 from .tools import export, html_report, listing, pinning, run_report, save
 
 LISTING_VERSION = 1
+_SIGNS_OF_A_RUN = {"checkpoints/", "events/", ".safelaunch-lock"}  # a bucket has only the last until its first event
 _SEARCHED = 16  # folders of a bucket, for a run inside one that is none
 
 
@@ -65,10 +66,10 @@ def local_path(text: str) -> Path:
 
 
 def _check_run_dir(directory: Path, storage: Storage) -> None:
-    if not {"checkpoints/", "events/"}.isdisjoint(names := names_in(storage, directory)):
+    if not _SIGNS_OF_A_RUN.isdisjoint(names := names_in(storage, directory)):
         return
     if isinstance(directory, BucketPath):
-        folders: list[Path] = [directory / name for name in sorted(names) if name.endswith("/")][-_SEARCHED:]
+        folders = list[Path](directory / name for name in sorted(names) if name.endswith("/"))[-_SEARCHED:]
         listings = storage.each(lambda folder: names_in(storage, folder), folders)
         inner = [folder for folder, found in zip(folders, listings, strict=True) if "events/" in found]
     else:

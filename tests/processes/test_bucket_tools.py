@@ -10,7 +10,17 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support.faulty_proxy import FaultyProxy
-from support.launching import BIN, FIXTURES, SCRIPTS, RunningLauncher, fault, launch, train, training_arguments
+from support.launching import (
+    BIN,
+    FIXTURES,
+    SCRIPTS,
+    RunningLauncher,
+    fault,
+    launch,
+    train,
+    training_arguments,
+    write_script,
+)
 
 from safelaunch.errors import UsageError
 from safelaunch.launcher import cli, options
@@ -190,3 +200,15 @@ def test_exec_takes_a_url_for_one_job_and_says_what_to_do_for_several(tmp_path, 
     assert refused.status == 2 and f"PET_RUN_DIR={bucket.url}" in refused.stderr
     again = launch(tmp_path, "exec", "--", "env", f"PET_RUN_DIR={bucket.url}", *job, env=env).succeeded()
     assert again.notes("at") == [0, 8] and not list(tmp_path.glob("s3*"))
+
+
+@pytest.mark.slow
+def test_an_agent_that_ends_in_an_outage_keeps_its_status_and_says_what_is_not_recorded(tmp_path, bucket):
+    os.mkfifo(tmp_path / "go")
+    script = write_script(tmp_path, "print('up', flush=True)\nopen('go').close()")
+    arguments = [f"--run-dir={bucket.url}", "--rescue-timeout=1s", script]
+    with FaultyProxy(bucket) as proxy, RunningLauncher(tmp_path, arguments, env=bucket.through(proxy).env) as job:
+        job.await_output("up")
+        proxy.outage("503")
+        open(tmp_path / "go", "w").close()
+        assert "last events and reports could not be sent" in job.wait().succeeded().stderr
