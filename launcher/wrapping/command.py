@@ -104,7 +104,7 @@ def _is_a_launcher(command: Sequence[str]) -> bool:
 
 
 def _spare_run_dir(exec_id: str) -> str | None:
-    from ..storage.rundir import DEFAULT_PARENT
+    from ..storage.local_folder import DEFAULT_PARENT
 
     if not os.access(DEFAULT_PARENT if os.path.exists(DEFAULT_PARENT) else ".", os.W_OK):
         return None
