@@ -1,6 +1,6 @@
 """A job's save to a bucket and its load from one, at 1 GiB, each beside obstore's own transfer of as many bytes.
 
-The server is SeaweedFS on loopback. Arguments choose among `sharded`, `replicated` and `stall`.
+The server is SeaweedFS on loopback. Arguments choose between `sharded` and `replicated` state.
 """
 
 import contextlib
@@ -37,7 +37,13 @@ def workload(layout):
     if layout == "sharded":
         mesh = init_device_mesh("cpu", (RANKS,))
         tensors = [DTensor.from_local(tensor, mesh, [Shard(0)]) for tensor in tensors]
-    model = torch.nn.ParameterList(tensors)
+
+    class Model(torch.nn.Module):
+        def forward(self, batch):
+            return batch
+
+    model = Model()
+    model.weights = torch.nn.ParameterList(tensors)
     dist.barrier()
     began = time.monotonic()
     guard = protect(model=model)
@@ -46,9 +52,10 @@ def workload(layout):
         while not Path(f"go-{guard.step // 2}").exists():
             time.sleep(0.1)
         guard.commit()
-        change(model)
+        change(model.weights)
         dist.barrier()
         stamp("save", began=time.time(), seconds=timed(guard.commit))
+        model(torch.zeros(1))  # a checkpoint waits for the next step to begin, which is its witness
 
 
 @contextlib.contextmanager
@@ -82,7 +89,10 @@ def events_of(place):
 
 def transfers(server, layout):
     place, data = server.place(), [os.urandom(1 << 20) * (NBYTES // RANKS >> 20) for _ in range(RANKS)]
-    client, found = place.client(timeout="10m"), {name: [] for name in ("save", "put", "load", "get")}
+    client, found = (
+        place.client(timeout="10m"),
+        {name: [] for name in ("save", "put", "load", "get", "stall", "folder")},
+    )
 
     def put(number):
         with ThreadPoolExecutor(RANKS) as pool:
@@ -93,49 +103,45 @@ def transfers(server, layout):
         with ThreadPoolExecutor(PARALLEL) as pool:
             return list(pool.map(lambda pair: client.get_range(pair[0], start=pair[1], length=RANGE_BYTES), ranges))
 
-    with job(place.url, layout) as (directory, hear):
-        hear()
-        for number in range(ROUNDS):
-            found["save"].append(save(directory, hear, number, events_of(place))[0])
-            os.sync()
-            found["put"].append(timed(lambda: put(number)))  # noqa: B023
-    os.sync()
-    for number in range(ROUNDS):
-        client.delete(".safelaunch-lock")  # of the killed job, which saves waiting for it
-        with job(place.url, layout) as (_, hear):
-            loads = hear()
-            assert all(load["step"] == 2 * ROUNDS for load in loads)
-            found["load"].append(max(load["seconds"] for load in loads))
-            found["get"].append(timed(lambda: get(number)))  # noqa: B023
-    print(layout, {name: [round(seconds, 2) for seconds in times] for name, times in found.items()})
-    compare("save", median(found["save"]), "obstore's put", median(found["put"]), 1.3)
-    compare("load", median(found["load"]), "obstore's ranged gets", median(found["get"]), 1.3)
-
-
-def stall(server):
-    """Two jobs take turns. The first checkpoint of each also makes its buffer's pages, and is left out."""
-    place = server.place()
-    with job(place.url, "sharded") as on_bucket, job("run", "sharded") as on_folder:
+    with job(place.url, layout) as on_bucket, job("run", layout) as on_folder:
 
         def in_folder():
             return [line for log in on_folder[0].glob("run/events/*") for line in log.read_text().splitlines()]
 
         on_bucket[1](), on_folder[1]()
-        pairs = [(save(*on_bucket, n, events_of(place))[1], save(*on_folder, n, in_folder)[1]) for n in range(8)]
-    bucket, folder = zip(*pairs[1:], strict=True)
-    print("stall", [round(seconds, 3) for seconds in bucket], [round(seconds, 3) for seconds in folder])
-    compare("with a bucket", median(bucket), "with a folder", median(folder), 1)
+        for number in range(ROUNDS + 1):
+            (seconds, stall), (_, other) = (
+                save(*on_bucket, number, events_of(place)),
+                save(*on_folder, number, in_folder),
+            )
+            if number:  # the first checkpoint also makes its buffer's pages
+                os.sync()
+                peer = timed(lambda: put(number - 1))  # noqa: B023
+                for name, value in (("save", seconds), ("stall", stall), ("folder", other), ("put", peer)):
+                    found[name].append(value)
+    os.sync()
+    for number in range(ROUNDS):
+        client.delete(".safelaunch-lock")  # of the killed job, which saves waiting for it
+        with job(place.url, layout) as (_, hear):
+            loads = hear()
+            assert all(load["step"] == 2 * ROUNDS + 2 for load in loads)
+            found["load"].append(max(load["seconds"] for load in loads))
+            found["get"].append(timed(lambda: get(number)))  # noqa: B023
+    print(layout, {name: [round(seconds, 3) for seconds in times] for name, times in found.items()})
+    compare("save", median(found["save"]), "obstore's put", median(found["put"]), 1.3)
+    compare("load", median(found["load"]), "obstore's ranged gets", median(found["get"]), 1.3)
+    compare("stall", median(found["stall"]), "with a folder", median(found["folder"]), 1)
 
 
 def main():
     sys.path.insert(0, str(HERE.parent / "tests"))
     from support.buckets import BucketServer
 
-    for part in [name for name in sys.argv[1:] if not name.startswith("-")] or ("sharded", "replicated", "stall"):
+    for part in [name for name in sys.argv[1:] if not name.startswith("-")] or ("sharded", "replicated"):
         with BucketServer() as server:
             for name, value in server.place().env.items():
                 os.environ.pop(name) if value is None else os.environ.update({name: value})
-            stall(server) if part == "stall" else transfers(server, part)
+            transfers(server, part)
 
 
 if __name__ == "__main__":

@@ -188,9 +188,15 @@ def test_a_failed_upload_leaves_nothing(bucket, storage, direct, proxy, path, mo
             transfer.give_up()
 
     monkeypatch.setattr(connection, "PART_RETRIES", 1)
-    monkeypatch.setattr(sending, "STALL_SECONDS", 0.5 if failure == "stall" else 60)
     wanted = {"part": "partNumber=1", "last part": "partNumber=3", "stall": "partNumber"}.get(failure, "none")
-    proxy.rule = lambda request: ("hang" if failure == "stall" else "500") if wanted in request.query else None
+
+    def strike():
+        if failure != "stall":
+            return "500"
+        monkeypatch.setattr(sending, "STALL_SECONDS", 0.5)
+        return "hang"
+
+    proxy.rule = lambda request: strike() if wanted in request.query else None
     with pytest.raises(KeyError if failure == "source" else OSError) as caught:
         transfer.run(lambda: getattr(storage, put)(path, SizedParts(parts(), len(LARGE))))
     number = {"source": None, "given up": errno.ECANCELED, "stall": errno.ETIMEDOUT}.get(failure, errno.EIO)
