@@ -5,10 +5,7 @@ from __future__ import annotations
 import contextlib
 import errno
 import math
-import os
-import secrets
 import socket
-import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -23,6 +20,7 @@ from safelaunch.transfer import REPORT_SECONDS, Transfer
 
 from ..loop import Loop
 from . import cgroup
+from .private_socket import PrivateListener
 
 _LEAST_CACHE_BYTES = 1 << 25
 _CACHE_SHARE = 8  # of the free memory, one part in so many
@@ -42,16 +40,12 @@ class StorageRelay:
         )
         self._connections: set[FrameSocket] = set()
         self._closed = False
-        self.address = f"safelaunch-{secrets.token_hex(12)}"  # any local user can reach it, so each peer's is checked
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.address}")
-        self._listener.listen(socket.SOMAXCONN)
-        loop.watch(self._listener, self._accept)
+        self._listener = PrivateListener(loop, socket.SOMAXCONN, self._accept)
+        self.address = self._listener.address
         loop.later(_TIDY_SECONDS, self._tidy)
 
     def close(self) -> None:
         self._closed = True
-        self._loop.unwatch(self._listener)
         self._listener.close()
         for frames in list(self._connections):
             frames.shut()
@@ -61,12 +55,7 @@ class StorageRelay:
         if not self._closed:
             self._loop.later(_TIDY_SECONDS, self._tidy)
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if user != os.geteuid():
-            connection.close()
-            return
+    def _accept(self, connection: socket.socket, pid: int) -> None:
         self._connections.add(frames := FrameSocket(connection))
         threading.Thread(target=self._serve, args=(frames, pid), name="safelaunch-relay", daemon=True).start()
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import secrets
 import signal
 import socket
 import struct
@@ -23,6 +22,7 @@ from ..diagnosis.failures import tidy_stack
 from ..loop import Loop
 from ..protocol import orders
 from . import cgroup
+from .private_socket import PrivateListener
 
 _SEND_SECONDS = 5  # a stopped worker reads nothing
 _DUMP_SECONDS = 0.5
@@ -60,12 +60,8 @@ class Workers:
         self._channels: set[Channel] = set()
         self._closed = False
         self._cursor = cursor.own(sys.stdout, sys.stderr)
-        # An abstract socket leaves no file behind. Any local user can reach it, so each peer's user is checked.
-        self.address = f"safelaunch-{secrets.token_hex(12)}"
-        self._listener = socket.socket(socket.AF_UNIX)
-        self._listener.bind(f"\0{self.address}")
-        self._listener.listen(max(128, len(self.by_rank)))
-        loop.watch(self._listener, self._accept)
+        self._listener = PrivateListener(loop, max(128, len(self.by_rank)), self._accept)
+        self.address = self._listener.address
         self._stops = loop.stop_requested.subscribe(self._announce_stop)
         loop.later(m.PULSE_SECONDS, self._look_for_stopped)
 
@@ -141,12 +137,7 @@ class Workers:
                 starved = message.code == -signal.SIGKILL and cgroup.oom_kills() > self._oom_kills
                 self._on_message(worker.rank, orders.Gone(message.code, stack, starved))
 
-    def _accept(self) -> None:
-        connection, _ = self._listener.accept()
-        pid, user, _ = struct.unpack("3i", connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        if user != os.geteuid():
-            connection.close()
-            return
+    def _accept(self, connection: socket.socket, pid: int) -> None:
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, struct.pack("2l", _SEND_SECONDS, 0))
         channel = Channel(connection)
         self._channels.add(channel)
@@ -210,7 +201,6 @@ class Workers:
         self._stops.cancel()
         for channel in list(self._channels):
             self._drop(channel)
-        self._loop.unwatch(self._listener)
         self._listener.close()
         for worker in self:
             worker.journal.close()
