@@ -178,10 +178,7 @@ class Agent(torch_adapter.ElasticAgentBase):
         path = os.environ.get("TORCHELASTIC_ERROR_FILE")  # for whatever launched us, as torchrun does
         if path and report is not None and self.status == errors.TRAINING_FAILED:
             run.later(lambda: write_error_file(Path(path), report.root_cause.as_fault()))
-        is_written = run.flush(EXIT_SECONDS / 2 if self._loop.signals else self._options.rescue_timeout)
-        if not is_written and isinstance(run.path, BucketPath):
-            say(f"warning: this agent's last events and reports could not be sent to {run.path}")
-        return is_written
+        return run.flush(EXIT_SECONDS / 2 if self._loop.signals else self._options.rescue_timeout)
 
     def _await_pruning(self) -> None:
         """A signal ends the wait, and one that has ended the job shortens it."""
@@ -248,4 +245,6 @@ class Agent(torch_adapter.ElasticAgentBase):
         """End the template, and give the last records a moment to be written."""
         self._host.spawner.close()
         if self._access.opened:
-            self._access.run.flush(0 if self._loop.hurried else _RECORDS_SECONDS)
+            run = self._access.run
+            if not run.flush(0 if self._loop.hurried else _RECORDS_SECONDS) and isinstance(run.path, BucketPath):
+                say(f"warning: this agent's last events and reports may not have reached {run.path}")

@@ -203,12 +203,12 @@ def test_exec_takes_a_url_for_one_job_and_says_what_to_do_for_several(tmp_path, 
 
 
 @pytest.mark.slow
-def test_an_agent_that_ends_in_an_outage_keeps_its_status_and_says_what_is_not_recorded(tmp_path, bucket):
-    os.mkfifo(tmp_path / "go")
-    script = write_script(tmp_path, "print('up', flush=True)\nopen('go').close()")
-    arguments = [f"--run-dir={bucket.url}", "--rescue-timeout=1s", script]
+def test_an_agent_that_is_stopped_in_an_outage_ends_and_says_what_is_not_recorded(tmp_path, bucket):
+    script = write_script(tmp_path, "import time\nprint('up', flush=True)\ntime.sleep(1000)")
+    arguments = [f"--run-dir={bucket.url}", script]
     with FaultyProxy(bucket) as proxy, RunningLauncher(tmp_path, arguments, env=bucket.through(proxy).env) as job:
         job.await_output("up")
         proxy.outage("503")
-        open(tmp_path / "go", "w").close()
-        assert "last events and reports could not be sent" in job.wait().succeeded().stderr
+        job.process.send_signal(signal.SIGTERM)
+        result = job.wait()
+    assert result.status == 143 and "last events and reports may not have reached" in result.stderr, result
