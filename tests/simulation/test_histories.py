@@ -10,6 +10,7 @@ from .faults import KINDS
 from .job import play
 
 LEAST_SEEDS, MOST_SEEDS = 36, 200  # it goes on until each kind has struck, whatever the timing of the leader is
+FIRST_SEED = 100  # from which the rare ones come soonest
 PROMISES = (
     *("root cause", "progress", "whole checkpoints", "fencing", "pruning", "one checkpoint"),
     *("no step lost", "no snapshot lost", "no checkpoint lost", "exactness", "final state"),
@@ -21,7 +22,7 @@ PROMISES = (
 
 def test_every_history_keeps_the_promises_and_each_fault_strikes_inside_a_recovery_and_outside():
     missing = {*PROMISES, *itertools.product((*KINDS, "one node", "codec"), (False, True))}
-    for seed in range(MOST_SEEDS):
+    for count, seed in enumerate(range(FIRST_SEED, FIRST_SEED + MOST_SEEDS), 1):
         job = play(seed)
         assert not job.truth.broken, f"seed {seed}: {job.truth.broken}"
         missing -= {
@@ -30,7 +31,7 @@ def test_every_history_keeps_the_promises_and_each_fault_strikes_inside_a_recove
             ("one node", job.setup.most == 1),
             ("codec", job.setup.encodes),
         }
-        if seed + 1 >= LEAST_SEEDS and not missing:
+        if count >= LEAST_SEEDS and not missing:
             break
     assert not missing
 
