@@ -157,6 +157,12 @@ class Storage(ABC):
             raise _exists_error(manifest)
         self.put_if_absent(_mark(manifest))
 
+    def begin_again(self, manifest: Path) -> None:
+        """As `begin`, for a folder that others may have begun, or be beginning. It disturbs none of their writes."""
+        if not self.exists(_mark(manifest)):
+            with contextlib.suppress(FileExistsError):
+                self.begin(manifest)
+
     def publish(self, manifest: Path, data: bytes) -> None:
         """Create `manifest` if it is absent, whole or not at all. It and all that is in its folder are then durable.
 
@@ -168,7 +174,10 @@ class Storage(ABC):
         self.delete(_mark(manifest))
 
     def retract(self, manifest: Path) -> None:
-        """Put the mark of `begin` in the place of `manifest`, if that is there. A crash never leaves neither."""
+        """Put the mark of `begin` in the place of `manifest`, if that is there. A crash never leaves neither.
+
+        Raises BlockingIOError if the manifest may yet appear, and then the folder's files must stay.
+        """
         if self.exists(manifest):
             self.put(_mark(manifest), b"")
             self.delete(manifest)
@@ -289,6 +298,13 @@ class FolderStorage(Storage):
         self.put_if_absent(_mark(manifest))
         # After a power cut, data files must not turn up without the mark that they were never published.
         sync_directory(manifest.parent)
+
+    def begin_again(self, manifest: Path) -> None:
+        with contextlib.suppress(FileNotFoundError):
+            if not set(self.list(manifest.parent)) <= {_mark(manifest).name}:  # a write in progress shows as a draft
+                return
+            self.remove_folder(manifest)  # nothing shows that its mark was synced
+        self.begin(manifest)
 
     def publish(self, manifest: Path, data: bytes) -> None:
         # A rename would replace it. None can appear after this look, since the only way to one is through our mark.

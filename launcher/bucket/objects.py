@@ -81,8 +81,8 @@ class Objects:
                 if is_final or not self.patience.goes_on(error, since):
                     kind = StorageError if reads else OSError
                     raise kind(error.errno, error.strerror, f"{self.connection.url}/{key}") from None
-            note_moved(0)  # which raises if the transfer has been given up
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+            note_moved(0)  # which raises if the transfer has been given up
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _open(self, key: str, **options: Any) -> tuple[Any, ObjectVersion]:

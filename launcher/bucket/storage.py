@@ -20,6 +20,7 @@ from safelaunch.locations import BucketPath, MisplacedError
 from safelaunch.storage import PARTIAL, Storage
 
 from .connection import BucketConnection
+from .manifests import ManifestFence
 from .objects import Objects, ObjectVersion
 from .open_uploads import OpenUploads
 from .patience import Patience
@@ -47,6 +48,7 @@ class BucketStorage(Storage):
         self.connection = BucketConnection(scheme, bucket)
         self.objects = Objects(self.connection)
         self.open_uploads = OpenUploads(self.connection)
+        self._fence = ManifestFence()
         self._confirm_afresh: Callable[[], None] = lambda: None
 
     def guarded(self, confirm: Callable[[], None], confirm_afresh: Callable[[], None]) -> BucketStorage:
@@ -207,16 +209,29 @@ class BucketStorage(Storage):
             self.put(mark, b"")
             raise _error(errno.ENOENT, path.parent)
 
+    def begin_again(self, manifest: Path) -> None:
+        self._fence.reopen(manifest)
+        super().begin_again(manifest)
+
     def publish(self, manifest: Path, data: bytes) -> None:
         self._confirm_afresh()
         mark = manifest.with_name(manifest.name + PARTIAL)
-        if (begun := self.objects.look(self.key(mark))) is None:
+        if not self.exists(mark):
             raise _error(errno.EEXIST if self.exists(manifest) else errno.ENOENT, manifest)
-        self._create(manifest, data)
+        with self._fence.sending(manifest):
+            self._create(manifest, data)
+        try:
+            begun = self.objects.look(self.key(mark))
+        except OSError:  # it is published, as far as anyone can tell
+            return
+        if begun is None:  # another agent has removed the folder meanwhile
+            super().retract(manifest)
+            raise _error(errno.ENOENT, manifest.parent)
         with contextlib.suppress(OSError):  # it is published, and a mark beside a manifest means nothing
             self.objects.delete(self.key(mark), begun)
 
     def retract(self, manifest: Path) -> None:
+        self._fence.close(manifest)
         self._confirm_afresh()
         super().retract(manifest)
 

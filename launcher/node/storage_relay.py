@@ -6,6 +6,7 @@ import contextlib
 import errno
 import math
 import socket
+import struct
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from .private_socket import PrivateListener
 _LEAST_CACHE_BYTES = 1 << 25
 _CACHE_SHARE = 8  # of the free memory, one part in so many
 _TIDY_SECONDS = 5.0
+SILENT_SECONDS = 30.0  # of a writer, whose upload holds memory that the others wait for
 
 
 class StorageRelay:
@@ -104,8 +106,13 @@ class StorageRelay:
         told_at = -math.inf
 
         def parts() -> Iterator[bytes]:
-            while nbytes := frames.receive()[1]:
-                yield frames.take(nbytes)
+            limit = struct.pack("2l", int(SILENT_SECONDS), int(SILENT_SECONDS % 1 * 1e6))
+            frames.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, limit)
+            try:
+                while nbytes := frames.receive()[1]:
+                    yield frames.take(nbytes)
+            except BlockingIOError:
+                raise TimeoutError(errno.ETIMEDOUT, f"it sent its agent nothing for {SILENT_SECONDS:g} s") from None
 
         def tell(transfer: Transfer) -> None:
             nonlocal told_at

@@ -81,11 +81,7 @@ class Checkpoints:
 
     def begin_again(self, folder: Path) -> None:
         """As `begin`, for a held checkpoint, whose folder an earlier try or an earlier leader may have begun."""
-        with contextlib.suppress(FileNotFoundError):
-            if not set(self.storage.list(folder)) <= {ckpt.UNPUBLISHED}:
-                return
-            self.storage.remove_folder(folder / ckpt.MANIFEST)  # nothing shows that its mark was synced
-        self.begin(folder)
+        self.storage.begin_again(folder / ckpt.MANIFEST)
 
     def publish_held(self, checkpoint: Checkpoint, manifest: bytes) -> None:
         """Complete a held checkpoint whose files have been copied. Someone else may have, or may be about to."""
