@@ -59,6 +59,8 @@ class Gated(FolderStorage):
         self.reached, self.gate = threading.Semaphore(0), threading.Event()
 
     def put_whole(self, path, parts):
+        parts = iter(parts)
+
         def gated():
             yield next(parts)
             self.reached.release()
