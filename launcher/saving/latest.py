@@ -34,6 +34,7 @@ class LatestCheckpoint:
         self._context, self._accounts = context, accounts
         self._finder = CheckpointFinder(context)
         self._sequence = 0
+        self._unusable: str | None = None  # the newest on the storage, if an heir could read none of them
         self._seconds = 0.0  # that it took to write
         self._periodic_at = context.clock.now()  # of the last periodic checkpoint, or of one in its place
         self._owes_pruning = False
@@ -121,13 +122,14 @@ class LatestCheckpoint:
     def _search(self) -> None:
         """Another leader may have saved more, and may have passed over what the nodes hold."""
         checkpoints, ledger = self._context.checkpoints, self._context.ledger
-        for name in ledger.held:
-            checkpoints.overlook(name)
-        # If our newest holds all that the last attempt finished, no other node's can be better.
-        found = self._finder.newest((ledger.latest, *ledger.held)[-1] if ledger.settled else None, self.doubts.names)
-        if found is None and ledger.latest is not None:
-            gone = checkpoints.directory / ledger.latest
-            raise FatalError(f"{gone} is gone, and safelaunch will not start the run from scratch")
+        try:
+            found = self._newest_stored()
+        except FatalError as error:
+            if isinstance(error, NodeError) or not ledger.held:
+                raise
+            self._write_held()  # nothing on the storage is usable, but what the nodes hold will be
+            ledger, found = self._context.ledger, self._newest_stored()
+        self._unusable = None
         if ledger.held:
             past = self._finder.read(checkpoints.history.read)
             for name in self._context.ledger.held:
@@ -137,13 +139,28 @@ class LatestCheckpoint:
         if not is_news or (found is not None and self.durable is not None and found.order > self.durable.order):
             self.durable = found
         self.doubts.settle(found.lineage if found is not None else ())
-        if (held := self.held.newest) is not None and self.in_memory() is None and not self.backlog.flush():
+        if self.in_memory() is None:
+            self._write_held()
+
+    def _newest_stored(self) -> Checkpoint | None:
+        checkpoints, ledger = self._context.checkpoints, self._context.ledger
+        for name in ledger.held:
+            checkpoints.overlook(name)
+        # If our newest holds all that the last attempt finished, no other node's can be better.
+        found = self._finder.newest((ledger.latest, *ledger.held)[-1] if ledger.settled else None, self.doubts.names)
+        if found is None and ledger.latest is not None:
+            gone = checkpoints.directory / ledger.latest
+            raise FatalError(f"{gone} is gone, and safelaunch will not start the run from scratch")
+        return found
+
+    def _write_held(self) -> None:
+        if (held := self.held.newest) is not None and not self.backlog.flush():
             raise NodeError(f"step {held.checkpoint.manifest.step} is not on the storage: {self.backlog.problem}")
 
     def go_back(self, checkpoint: Checkpoint | None) -> None:
         """Make an earlier checkpoint, which has been verified, the one that a restart loads."""
         self.memory.leave_all()
-        self.durable = checkpoint
+        self.durable, self._unusable = checkpoint, None
         folder = Folder.at(checkpoint.path) if checkpoint is not None else None
         if (
             folder is not None and folder.attempt == self._context.ledger.attempt
@@ -160,7 +177,12 @@ class LatestCheckpoint:
         if ledger.latest is not None:
             for name in ledger.held:
                 checkpoints.overlook(name)
-            self.durable = self._finder.read(lambda: checkpoints.newest(ledger.latest, verify=False))
+            try:
+                self.durable = self._finder.read(lambda: checkpoints.newest(ledger.latest, verify=False))
+            except FatalError as error:  # the nodes or the ranks may have a whole one. If not, `choose` says so
+                if isinstance(error, NodeError):
+                    raise
+                self._unusable = ledger.latest
         self.held.gather()
 
     # Replacing it.
@@ -169,7 +191,8 @@ class LatestCheckpoint:
         """The folder of a new checkpoint, and its manifest without the files."""
         self._sequence += 1
         ledger, latest = self._context.ledger, self.checkpoint
-        before, lineage = (latest.manifest, latest.lineage) if latest is not None else (None, ())
+        # A later call's checkpoint must not say that the earlier calls had none, if theirs are damaged.
+        before, lineage = (latest.manifest, latest.lineage) if latest else (None, (self._unusable,) * plan.call)
         # One rank gives no evidence of which random state all have alike, and the job may grow again.
         inherits = before is not None and before.call == plan.call and len(plan.records) == 1
         return self._context.checkpoints.new_folder(plan.step, ledger.attempt, self._sequence), Manifest(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -199,9 +199,11 @@ class SnapshotWrite:
             manifest = self.label.put_on(self._manifest)
             contents = Contents(plan, shares, self._small.result(), manifest, broken_off, self._witnesses)
             publish = self._movement.watched(lambda: self._destination.publish(self.folder, contents))
-            self._clock.then(publish, self._note_published)
+            release = self._checkpoints.pruner.spare(self.folder.name)
+            self._clock.then(publish, functools.partial(self._note_published, release))
 
-    def _note_published(self, published: Future[Checkpoint]) -> None:
+    def _note_published(self, release: Callable[[], None], published: Future[Checkpoint]) -> None:
+        release()
         if (error := published.exception()) is not None:
             self._discard(error, unless_whole=self._problem is not None and not self._destination.held)
         elif not self.done:

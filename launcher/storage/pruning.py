@@ -48,6 +48,7 @@ class Pruner:
         self._pins = Pins(directory.parent, storage)
         self._known: dict[str, Candidate] = {}  # what the manifests say, which never change
         self._damaged: set[str] = set()
+        self._publishing: set[str] = set()
         self._running: Sweep | None = None
         self._next: Sweep | None = None
         self._resting = 0
@@ -56,9 +57,14 @@ class Pruner:
         """A damaged checkpoint neither counts nor goes."""
         self._damaged.add(name)
 
+    def spare(self, name: str) -> Callable[[], None]:
+        """This folder's manifest is on its way, and may come after its attempt's end. Call the result when it has."""
+        self._publishing.add(name)
+        return lambda: self._publishing.discard(name)
+
     @property
     def busy(self) -> bool:
-        return self._running is not None
+        return self._running is not None or bool(self._publishing)
 
     def start(self, sweep: Sweep, clock: Clock, on_error: Callable[[OSError], None]) -> None:
         """Of the sweeps that are asked for while one runs, or in the rest after it, only the last is made."""
@@ -156,12 +162,12 @@ class Pruner:
         )
 
     def _remove(self, folder: Folder, sweep: Sweep, pins: Pinned, errors: list[OSError]) -> bool:
-        """False if it may still be there: it is being read, it has been pinned since, or the storage has failed."""
+        """False if it may still be there: it is being read or published, is pinned now, or the storage has failed."""
         storage = self._storage
         try:
             # The lock is an open file, and NFS would leave a stand-in for it in the folder if it were deleted.
             with storage.removing(folder.path), self._pins.barred(folder) as pinned:
-                if pinned or sweep.stop.is_set():
+                if pinned or sweep.stop.is_set() or folder.name in self._publishing:
                     return False
                 if folder.name not in self._known and storage.exists(folder.path / ckpt.MANIFEST):
                     return False  # published since we looked

@@ -9,7 +9,9 @@ from safelaunch.launcher.saving.schedule import Interval
 from safelaunch.launcher.storage import retention
 
 from .job import Setup, play
+from .machine import SimulatedRun
 from .rank import GROUP_TIMEOUT
+from .storage import UnreliableStorage
 
 ONE_NODE = Setup(1, 1, ranks=3, steps=10)
 THREE_NODES = Setup(3, 3, steps=10)
@@ -200,3 +202,48 @@ def test_an_heir_blames_no_rank_for_the_signal_with_which_its_leader_was_ending_
 
     job = play(0, Setup(2, 4, first=4, steps=3), plan)
     assert job.truth.broken is None and has_said(job, "lost the leader")
+
+
+@pytest.mark.parametrize("is_held", [False, True])
+def test_an_heir_goes_on_from_a_rescue_when_the_only_stored_checkpoint_is_damaged(is_held):
+    """The leader is lost with a rescue in memory, or else before there is one."""
+
+    def strike(job, leader):
+        (name,) = job.truth.published
+        (job.truth.run_dir / "checkpoints" / name / "manifest.json").write_text("damaged")
+        job.truth.note_damage(name)
+        if is_held:
+            job.faults.plant("exception", job.truth.newest.ranks[2].machine, rank=2)
+            job.faults.arm("start", lambda _: job.faults.plant("crash", leader))
+        else:
+            job.faults.plant("crash", leader)
+
+    def plan(job):
+        job.faults.arm("start", lambda leader: job.world.after(9.5, lambda: strike(job, leader)))
+
+    job = play(0, THREE_NODES.but(steps=13, checkpoint_every=Interval(steps=6)), plan)
+    assert job.truth.broken is None and not any(steps_lost(job)), "\n".join(job.truth.log)
+    assert len(job.truth.attempts) == 2 + is_held and not has_said(job, "from scratch")
+
+
+def test_a_periodic_checkpoint_that_is_being_published_at_the_end_is_no_debris(monkeypatch):
+    """Its manifest comes between the last sweep's look for one and the removal, if there is to be a removal."""
+    publish, retract, removing = UnreliableStorage.publish, UnreliableStorage.retract, []
+
+    def publish_late(storage, manifest, data):
+        for _ in range(500 * ("step-000000008" in manifest.parent.name)):
+            if not removing:
+                storage._pause(0.01)
+        publish(storage, manifest, data)
+
+    def retract_slowly(storage, manifest):
+        if "step-000000008" in manifest.parent.name:
+            removing.append(manifest)
+            storage._pause(0.05)
+        retract(storage, manifest)
+
+    monkeypatch.setattr(UnreliableStorage, "publish", publish_late)
+    monkeypatch.setattr(UnreliableStorage, "retract", retract_slowly)
+    monkeypatch.setattr(SimulatedRun, "is_idle", False)  # the agent stays for its last sweep
+    job = play(0, ONE_NODE.but(checkpoint_every=Interval(steps=4)), lambda _: None)
+    assert job.truth.broken is None and not removing and has_said(job, "saved step 10"), "\n".join(job.truth.log)
