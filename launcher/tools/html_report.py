@@ -107,6 +107,8 @@ def as_html(report: RunReport) -> str:
         *("<h2>Where the time went</h2>", _table(report.time_rows())),
         *("<h2>Attempts</h2>", _table(report.attempt_rows())),
         *("<h2>Root causes</h2>", *_failures(report)),
+        *(["<h2>Sick nodes</h2>"] if report.sick_nodes else []),
+        *(f"<pre>{_text(node)}</pre>" for node in report.sick_nodes),
         *(
             "<h2>Checkpoints</h2>",
             _table(listing.table_rows(report.checkpoints)) if report.checkpoints else "<p>None.</p>",

@@ -22,6 +22,18 @@ FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
+class SickNode:
+    host: str
+    time: float
+    after_attempt: int | None  # None if the run had had none
+    reason: str
+
+    def __str__(self) -> str:
+        when = "before the first attempt" if self.after_attempt is None else f"after attempt {self.after_attempt}"
+        return f"{self.host} was left out as sick {when}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class RunReport:
     run_dir: str
     live: bool
@@ -31,6 +43,7 @@ class RunReport:
     attempts: tuple[AttemptSummary, ...]
     checkpoints: tuple[Row, ...]
     remarks: tuple[str, ...]  # what it waits for, why it ended, and what could not be read
+    sick_nodes: tuple[SickNode, ...] = ()
     format_version: int = FORMAT_VERSION
 
     @property
@@ -90,7 +103,13 @@ def gather(run_dir: Path) -> RunReport:
         attempts,
         checkpoints,
         tuple(_remarks(events, attempts, live)),
+        tuple(_sick_nodes(events)),
     )
+
+
+def _sick_nodes(events: Sequence[Event]) -> Iterator[SickNode]:
+    for event in (event for event in events if event.event == "node_sick"):
+        yield SickNode(some(event.hosts), event.time, event.attempt if event.attempt >= 0 else None, event.reason)
 
 
 def _remarks(events: Sequence[Event], attempts: Sequence[AttemptSummary], live: bool) -> Iterator[str]:
@@ -128,6 +147,8 @@ def failure_text(attempt: AttemptSummary) -> str:
 def as_text(report: RunReport) -> str:
     parts = [f"{report.run_dir}\n{report.headline}", table(report.time_rows()), table(report.attempt_rows())]
     parts.append(table(listing.table_rows(report.checkpoints)) if report.checkpoints else "no checkpoints")
+    if report.sick_nodes:
+        parts.append("\n".join(map(str, report.sick_nodes)))
     if failed := [attempt for attempt in report.attempts if attempt.root_cause is not None]:
         parts.append(f"The last failure, in attempt {failed[-1].attempt}: {failure_text(failed[-1])}")
     return printable("\n\n".join(parts))

@@ -61,6 +61,16 @@ def test_a_traceback_stays_text_and_only_our_own_page_is_replaced(run, tmp_path,
     assert cli.run(["report", str(run), "--html", str(page)]) == 2 and page.read_text() == "mine"
 
 
+def test_a_sick_node_is_shown_with_its_reason_as_text(run, tmp_path, capsys):
+    event = {"time": 1e9 + 115, "event": "node_sick", "attempt": 0, "reason": f"fan\n{HOSTILE}", "hosts": ["c"]}
+    (run / "events/c.jsonl").write_text(json.dumps(event))
+    text = report(capsys, run, "--html", page := tmp_path / "page.html")
+    said = f"c was left out as sick after attempt 0: fan\n{HOSTILE[:-4]}"
+    assert said in text and "\x1b" not in text and html.escape(said) in page.read_text()
+    (node,) = json.loads(report(capsys, run, "--json"))["sick_nodes"]
+    assert node == {"host": "c", "time": event["time"], "after_attempt": 0, "reason": event["reason"]}
+
+
 def test_a_run_directory_of_format_1(tmp_path, capsys):
     (source,) = {path.parent.parent.parent for path in (ROOT / "tests/fixtures/format-1").rglob("manifest.json")}
     found = json.loads(report(capsys, shutil.copytree(source, tmp_path / "run"), "--json"))
