@@ -68,12 +68,18 @@ def _is_mount_amiss(path: Path, code: int | None) -> bool:
     """A mistyped path ends in a folder with other things in it. A volume that is not mounted leaves an empty one."""
     nearest = next(folder for folder in (path, *path.parents) if os.path.isdir(folder))
     if code == errno.EROFS:
-        return nearest != nearest.parent  # a container's root is read-only on every node
+        return not _is_on_root(nearest)  # a container's root is read-only on every node
+    if os.path.ismount(nearest) or nearest == Path().absolute():  # it is there, and merely has nothing in it yet
+        return False
     try:
         with os.scandir(nearest) as entries:
             return next(entries, None) is None
     except OSError as error:
         return error.errno in _NEVER_A_FLAG
+
+
+def _is_on_root(folder: Path) -> bool:
+    return os.stat(folder).st_dev == os.stat("/").st_dev
 
 
 def missing(text: str, path: str) -> MachineError:

@@ -10,6 +10,7 @@ import torch
 from support.launching import write_script
 
 from safelaunch.launcher import cli
+from safelaunch.launcher.node import blame
 from safelaunch.launcher.storage import lock
 from safelaunch.launcher.storage.rundir import RunDirectory
 
@@ -22,6 +23,8 @@ def start(tmp_path, monkeypatch, capsys):
     write_script(tmp_path, "", "ok.py")
     write_script(tmp_path, '{"event": "attempt_started", "attempt": 0}\n', "used/events/host.jsonl")
     (tmp_path / "unmounted").mkdir()
+    is_on_root = blame._is_on_root  # the test's folder stands for a volume
+    monkeypatch.setattr(blame, "_is_on_root", lambda folder: is_on_root(folder) and not folder.is_relative_to(tmp_path))
 
     def run(arguments, said):
         status = cli.run(arguments.split())
@@ -64,6 +67,7 @@ def test_a_file_that_is_missing(start, arguments, status):
         (f"{SEVERAL} --run-dir=unmounted/run", errno.EACCES, 75),
         (f"{SEVERAL} --run-dir=new", errno.EACCES, 2),
         (f"{SEVERAL} --run-dir=/safelaunch-mistyped/run", errno.EROFS, 2),
+        (f"{SEVERAL} --run-dir=/etc/safelaunch-mistyped/run", errno.EROFS, 2),
         ("--run-dir=new", errno.EROFS, 2),
     ],
 )
@@ -98,3 +102,14 @@ def test_a_lock_is_bad_usage_only_if_its_holder_lives_here(start, tmp_path, monk
     write_script(tmp_path, job or f"process 1 on {socket.gethostname()}", "dead/.safelaunch-lock")
     monkeypatch.setattr(fcntl, "flock", as_a_file_server)
     assert start("--run-dir=dead ok.py", "its lock will lapse") == 75
+
+
+@pytest.mark.parametrize("program", ["train.py", "--no-python no-such-program"])
+def test_an_empty_working_directory_is_no_missing_mount(start, monkeypatch, program):
+    monkeypatch.chdir("unmounted")
+    assert start(f"{SEVERAL} {program}", " not ") == 2
+
+
+def test_an_empty_volume_is_no_missing_mount(start, monkeypatch):
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "unmounted")
+    assert start(f"{SEVERAL} unmounted/train.py", " not ") == 2
