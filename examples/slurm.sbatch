@@ -26,7 +26,8 @@ task='
   file=$1/$SLURM_PROCID; shift
   "$@" &
   agent=$!
-  for name in USR1 TERM; do trap "signalled=1; kill -$name $agent 2> /dev/null" "$name"; done
+  trap "signalled=1; kill -USR1 $agent 2> /dev/null" USR1
+  trap "signalled=1; kill -TERM $agent 2> /dev/null" TERM INT HUP QUIT
   while signalled=; wait "$agent"; status=$?; [ -n "$signalled" ]; do :; done
   echo "$status" > "$file"
   exit "$status"
@@ -37,19 +38,33 @@ srun --kill-on-bad-exit=0 --wait=0 bash -c "$task" task "$statuses" safelaunch \
   --rdzv-backend=c10d --rdzv-endpoint="$head:29400" --rdzv-id="$SLURM_JOB_ID" --rdzv-conf=join_timeout=120 \
   --run-dir="$run" --signals-to-handle=SIGUSR1 --shutdown-timeout=300 \
   "$@"
+step=$?
+if [[ -z $(ls "$statuses") ]] && ((step < 128)); then exit "$step"; fi # no task has started, or none could write
 
 # A node that is lost notes nothing.
 seen=$(for ((n = 0; n < SLURM_JOB_NUM_NODES; n++)); do cat "$statuses/$n" 2> /dev/null || echo 75; done)
-for final in 0 1 2 126 127; do # any one node speaks for the job. The last two: safelaunch is not installed
+finals="0 1 2 126 127" # any one node speaks for the job. The last two: safelaunch is not installed
+# A bad flag gives 2 on all nodes. Beside a 75 it is from one that has waited in vain for a sick head node.
+if grep -qsx 75 "$statuses"/*; then finals=${finals/ 2 / }; fi
+for final in $finals; do
   if grep -qx "$final" <<< "$seen"; then exit "$final"; fi
 done
 
+ask() { # a busy controller fails a request
+  for pause in 1 2 4 8 0; do
+    scontrol "$@" && return
+    sleep "$pause"
+  done
+  return 1
+}
+
 # scancel and a preemption both send SIGTERM, but a job that is cancelled is no longer RUNNING.
-if [[ $(scontrol show job "$SLURM_JOB_ID") != *" JobState=RUNNING "* ]]; then
+job=$(ask show job "$SLURM_JOB_ID")
+if [[ $job == *" JobState="* && $job != *" JobState=RUNNING "* ]]; then
   echo "Not requeued, since Slurm is ending the job." >&2
 elif ((restarts >= 50)); then
   echo "Not requeued again, after $restarts times." >&2
 else
-  scontrol requeue "$SLURM_JOB_ID"
+  ask requeue "$SLURM_JOB_ID" || echo "Not requeued, since scontrol fails." >&2
 fi
 exit "$(sort -n <<< "$seen" | tail -n 1)"

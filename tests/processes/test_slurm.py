@@ -12,9 +12,10 @@ pytestmark = pytest.mark.slow
 # It ends with 1, as the real one does after any out-of-memory kill in the step.
 SRUN = """
     #!/bin/bash
+    [ -e refused ] && exit 1
     while [[ $1 == --* ]]; do shift; done
     for ((n = 0; n < SLURM_JOB_NUM_NODES; n++)); do
-        SLURM_PROCID=$n "$@" &
+        SLURM_PROCID=$n env --default-signal=INT,QUIT "$@" &
         echo $! > "task-$n"
     done
     wait
@@ -22,6 +23,7 @@ SRUN = """
     """
 SCONTROL = """
     #!/bin/sh
+    rm "busy-$1-$2" 2> /dev/null && exit 1
     case "$1 $2" in
         "show hostnames") printf '127.0.0.1\\nother\\n' ;;
         "show job") printf 'JobId=7 JobName=x\\n   JobState=%s Reason=None\\n' "$(cat state)" ;;
@@ -96,3 +98,38 @@ def test_only_a_fault_of_the_nodes_is_requeued(tmp_path, flag, restarts, expecte
     )  # for a node in the sick one's place
     with submit(tmp_path, flag, *patience, script, restarts=restarts) as job:
         assert outcome(job) == expected, job.stderr()
+
+
+def stand_in_for_agents(directory, text):
+    write_script(directory, f"#!/bin/bash\n{text}\n", "bin/safelaunch").chmod(0o755)
+
+
+@pytest.mark.parametrize(
+    ("agents", "files", "expected"),
+    [
+        ("exit $((SLURM_PROCID ? 2 : 75))", [], (75, True)),
+        ("exit $((SLURM_PROCID ? 1 : 75))", [], (1, False)),
+        ("exit 138", ["busy-show-job", "busy-requeue-7"], (138, True)),
+        ("exit 75", ["refused"], (1, False)),
+    ],
+    ids=["sick head node", "failed", "busy controller", "no task starts"],
+)
+def test_what_the_script_makes_of_an_end(tmp_path, agents, files, expected):
+    stand_in_for_agents(tmp_path, agents)
+    for name in files:
+        (tmp_path / name).touch()
+    with submit(tmp_path) as job:
+        assert outcome(job) == expected, job.stderr()
+
+
+@pytest.mark.parametrize("name", ["INT", "HUP"])
+def test_any_stop_signal_reaches_the_agent(tmp_path, name):
+    """Each stand-in signals its task, once that is waiting for it and so has set its traps."""
+    waits = (
+        "until grep -q '^State:.S' /proc/$PPID/status && (($(sed -n 's/^SigCgt:./0x/p' /proc/$PPID/status) & 0x4000))"
+    )
+    stand_in_for_agents(
+        tmp_path, f"trap 'exit 143' TERM; {waits}; do :; done; kill -{name} $PPID; while [ -e /proc/$PPID ]; do :; done"
+    )
+    with submit(tmp_path) as job:
+        assert outcome(job) == (143, True), job.stderr()
