@@ -32,6 +32,7 @@ from .cluster.settings import Settings
 from .console import Console
 from .diagnosis.report import root_cause_text
 from .health.examiner import attach_checks
+from .health.record import has_had_sick_node, note_unfit
 from .leader.context import LeaderContext, LeaderSettings
 from .leader.leader import Leader
 from .loop import Loop
@@ -55,7 +56,11 @@ class Agent(torch_adapter.ElasticAgentBase):
     """Makes the node's parts, and joins them to torch's agent."""
 
     def __init__(self, options: Options) -> None:
-        config = launch_config(options, os.devnull)  # refuse bad flags before anything is written
+        try:
+            config = launch_config(options, os.devnull)  # refuse bad flags before anything is written
+        except errors.NodeError as error:
+            note_unfit(options, str(error))
+            raise
         self.status = errors.INTERNAL_FAULT
         self._options, self._console = options, Console()
         self._joining = None if is_alone(config) else Joining(options, config)
@@ -158,8 +163,9 @@ class Agent(torch_adapter.ElasticAgentBase):
             store = WorkerStore(self._config, me.address, joining.tcp_store)
             verdict = Membership(context, network, lambda group: self._lead(group, store)).run()
         except UnreachableError as error:
-            # If the job has run with this store, the flag is right. Status 2 would have a scheduler end all of it.
-            if access.opened and self._node.history.newest() >= 0:
+            # The flag is right if the job has run with this store, and may be if its host has left as sick.
+            # Status 2 would have a scheduler end all of the job.
+            if access.opened and (self._node.history.newest() >= 0 or has_had_sick_node(access.run)):
                 raise errors.NodeError(str(error)) from error
             raise
         if verdict.text:

@@ -21,11 +21,12 @@ from ..topic import Topic
 from . import space
 from .command import CheckCommand
 from .infiniband import InfinibandPorts
-from .nvml import Gpus
+from .nvml import Gpus, has_one_each
 from .symptoms import Probe, Symptom
 
 PROBE_SECONDS = 10.0
 _COMMAND = "--health-check"
+HINT = " (--no-builtin-checks turns such checks off)"
 
 
 def attach_checks(node: LocalNode, host: ProcessHost) -> None:
@@ -53,9 +54,11 @@ def _builtin_probes(setup: WorkerSetup, access: NodeRun) -> dict[str, Probe]:
     folders += [str(access.run.local)] if in_bucket else []
     probes: dict[str, Probe] = {folder: functools.partial(space.look_at, folder, run_dir) for folder in folders}
     if torch_adapter.is_built_for("gpu"):
-        probes["the GPUs"] = Gpus(setup.config.nproc_per_node, setup.environment)
+        workers, environment = setup.config.nproc_per_node, setup.environment
+        uses_gpus = setup.options.torchrun.nproc_per_node in ("gpu", "auto") or has_one_each(workers, environment)
+        probes["the GPUs"] = Gpus(workers, environment, uses_gpus)
         if not setup.alone:
-            probes["InfiniBand"] = InfinibandPorts(setup.environment)
+            probes["InfiniBand"] = InfinibandPorts(environment, uses_gpus)
     return probes
 
 
@@ -109,7 +112,9 @@ class HealthExaminer:
             for symptom in done.result():
                 if not symptom.is_sure:
                     self._warn(symptom.text)
-            self._note(name, Health("; ".join(found.text for found in done.result() if found.is_sure) or None))
+            sure = [symptom for symptom in done.result() if symptom.is_sure]
+            problem = "; ".join(symptom.text for symptom in sure) or None
+            self._note(name, Health(problem, lacks_space=any(symptom.is_of_space for symptom in sure)))
 
     def _give_up_probes(self, number: int) -> None:
         for name in sorted(self._awaited - {_COMMAND}) if number == self._round else ():
@@ -138,7 +143,10 @@ class HealthExaminer:
             return
         names = [name for name in (*self._probes, _COMMAND) if name in self._found and self._found[name].problem]
         problem = "; ".join(str(self._found[name].problem) for name in names) or None
-        health = Health(problem, names == [_COMMAND] and self._found[_COMMAND].lacks_command)
+        if problem is not None and _COMMAND not in names:
+            problem += HINT
+        lacks_space = bool(names) and all(self._found[name].lacks_space for name in names)
+        health = Health(problem, names == [_COMMAND] and self._found[_COMMAND].lacks_command, lacks_space)
         askers, self._askers = self._askers, []
         for then in askers:
             then(health)

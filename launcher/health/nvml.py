@@ -23,14 +23,29 @@ class NvmlError(Exception):
         self.code = code
 
 
+def _visible(environment: Mapping[str, str]) -> list[str] | None:
+    """CUDA reads the list up to its first entry that names no device, such as -1."""
+    if (text := environment.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    entries = [entry.strip() for entry in text.split(",")]
+    ends = (n for n, entry in enumerate(entries) if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))))
+    return entries[: next(ends, None)]
+
+
+def has_one_each(workers: int, environment: Mapping[str, str]) -> bool:
+    """Whether the job has been given GPUs, and no more than it has workers."""
+    return 0 < len(_visible(environment) or ()) <= workers
+
+
 class Gpus:
     """Worker N is taken to use the Nth visible GPU. The library stays open, since opening it can take seconds."""
 
-    def __init__(self, workers: int, environment: Mapping[str, str]) -> None:
+    def __init__(self, workers: int, environment: Mapping[str, str], uses_gpus: bool) -> None:
+        """Without `uses_gpus` the script may train on the CPU, or pick other GPUs."""
         self._workers, self._environment = workers, environment
         self._library: ctypes.CDLL | None = None
         self._indices: list[int] | None = None  # NVML's, which are those of nvidia-smi
-        self._is_certain = True  # that those are the workers'
+        self._is_certain = uses_gpus  # that those are the workers'
         self._errors: dict[int, int] = {}  # uncorrected ones, as of the launch
 
     def __call__(self) -> Iterator[Symptom]:
@@ -45,7 +60,7 @@ class Gpus:
 
     def _open(self) -> bool:
         """False if the workers have no NVIDIA GPU."""
-        if self._visible() == []:
+        if _visible(self._environment) == []:
             return False
         try:
             self._library = ctypes.CDLL(LIBRARY)
@@ -80,21 +95,13 @@ class Gpus:
             found[index] = text.value.decode(errors="replace")
         return found
 
-    def _visible(self) -> list[str] | None:
-        """CUDA reads the list up to its first entry that names no device, such as -1."""
-        if (text := self._environment.get("CUDA_VISIBLE_DEVICES")) is None:
-            return None
-        entries = [entry.strip() for entry in text.split(",")]
-        ends = (n for n, entry in enumerate(entries) if not (entry.isdecimal() or entry.startswith(("GPU-", "MIG-"))))
-        return entries[: next(ends, None)]
-
     def _choose(self) -> list[int]:
         self._call("nvmlDeviceGetCount_v2", byref(count := c_uint()))
-        entries = (self._visible() or list(map(str, range(count.value))))[: self._workers]
+        entries = (_visible(self._environment) or list(map(str, range(count.value))))[: self._workers]
         if all(entry.isdecimal() for entry in entries):
             indices = [int(entry) for entry in entries if int(entry) < count.value]
             # NVML counts by the bus. CUDA puts the fastest first, unless it is told otherwise or all are alike.
-            self._is_certain = (
+            self._is_certain &= (
                 len(indices) == count.value
                 or self._environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
                 or len(set(self._texts("nvmlDeviceGetName", count.value).values())) <= 1

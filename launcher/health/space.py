@@ -20,8 +20,10 @@ def look_at(folder: str, run_dir: Callable[[], str | None]) -> Iterator[Symptom]
         return
     time.sleep(_CLEANING_SECONDS)
     if (shortage := _shortage(folder)) is not None:
-        has_run = (run := run_dir()) is not None and os.stat(run).st_dev == os.stat(folder).st_dev
-        yield Symptom(f"{folder} is full" + ("" if has_run else f": {shortage}"), is_sure=not has_run)
+        # One disk can have several device numbers: under a container's overlay, or with ZFS or btrfs.
+        run = run_dir()
+        has_run = run is not None and (os.stat(run).st_dev == os.stat(folder).st_dev or _shortage(run) is not None)
+        yield Symptom(f"{folder} is full" + ("" if has_run else f": {shortage}"), is_sure=not has_run, is_of_space=True)
 
 
 def _shortage(folder: str) -> str | None:

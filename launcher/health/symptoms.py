@@ -10,6 +10,7 @@ from dataclasses import dataclass
 class Symptom:
     text: str
     is_sure: bool = True  # that the node is unfit. Otherwise it is a warning
+    is_of_space: bool = False
 
 
 Probe = Callable[[], Iterable[Symptom]]  # it runs off the agent's thread, and never twice at once

@@ -26,6 +26,8 @@ class Triage:
         self._asked: dict[Peer, Future[Message | None]] = {}  # since the last attempt
         self._lacking: dict[Peer, str] = {}  # those that cannot run the command, while no node is known that can
         self._sick: dict[Peer, str] = {}  # that are still here
+        self._full: dict[Peer, str] = {}  # those that lack space, while a rescue is not written
+        self._part_by: float | None = None  # the end of this round's wait for the storage
         self._command_exists = self._looking = self._closed = False
         self._listening = self._group.arrived.subscribe(self._ask)
         self._ask_spares()
@@ -36,7 +38,7 @@ class Triage:
 
     def begin_round(self) -> None:
         """An attempt is over, or none has begun. Spares are asked too, so that one that is needed is ready as soon."""
-        self._asked = {}
+        self._asked, self._full, self._part_by = {}, {}, None
         self._ask_spares()
         self._examine(self._group.roster)
 
@@ -66,6 +68,8 @@ class Triage:
             self._ask(peer)
         clock.until(lambda: all_answered() or must_stop())  # each node keeps its own deadline, or is lost
         self._judge_lacking()
+        if not must_stop() and any(peer in self._full for peer in (group.me, *peers)):
+            self._judge_full()
         if not must_stop() and any(peer in self._sick for peer in (group.me, *peers)):
             self._part()
         return not must_stop() and all(p.lost is None and p.leaving is None and not p.is_sick for p in peers)
@@ -91,7 +95,9 @@ class Triage:
         self._group.note_health(peer, True)
         if isinstance(health, Health):
             self._command_exists |= not health.lacks_command
-            if health.problem is not None:
+            if health.problem is not None and health.lacks_space and self._context.ledger.held:
+                self._full[peer] = health.problem
+            elif health.problem is not None:
                 self._lacking[peer] = health.problem
                 if not health.lacks_command:
                     self._note_sick(peer, self._lacking.pop(peer))
@@ -103,14 +109,25 @@ class Triage:
             while self._lacking:
                 self._note_sick(*self._lacking.popitem())
 
+    def _judge_full(self) -> None:
+        """A job may well train with a full folder. That is better than to wait for the storage, or lose a rescue."""
+        self._backlog.flush()
+        while self._full:
+            peer, problem = self._full.popitem()
+            if self._context.ledger.held:
+                self._context.console.warn(f"{peer.node.host} stays, since a rescue is not saved yet, but {problem}")
+            elif peer.lost is None:
+                self._note_sick(peer, problem)
+
     def _note_sick(self, peer: Peer, problem: str) -> None:
         context, group, host = self._context, self._group, peer.node.host
         self._sick[peer] = problem
         group.note_health(peer, False)
         context.run.event("node_sick", context.ledger.attempt, problem, hosts=[host], begun=context.ledger.begun)
+        store = f"\n  it serves the job's store, so a spare cannot take its place until {host} is back"
         for other in (group.me, *group.others.values()):
             if other is not peer:  # which says it as it exits
-                other.send(Say(f"{host} is left out: {problem}"))
+                other.send(Say(f"{host} is left out: {problem}{store if peer.node.serves_store else ''}"))
         self._look_later(0)
 
     # Parting.
@@ -127,7 +144,9 @@ class Triage:
             if self._is_handed_over():  # it may be only they that cannot write
                 self._send_away()
         if self._context.ledger.held:
-            clock.until(lambda: not backlog.owes or clock.signals or group.deposed, group.settings.join_seconds)
+            self._part_by = self._part_by or clock.now() + group.settings.join_seconds
+            seconds = max(0.0, self._part_by - clock.now())
+            clock.until(lambda: not backlog.owes or clock.signals or group.deposed, seconds)
         if self._is_handed_over():
             self._send_away()
         if group.me in self._sick and not clock.signals:

@@ -16,3 +16,4 @@ class Examine(Message):
 class Health(Message):
     problem: str | None = None
     lacks_command: bool = False  # the only problem is that the shell cannot run --health-check, which may be mistyped
+    lacks_space: bool = False  # the only problem is a full folder, which the job may be able to do without

@@ -10,7 +10,7 @@ from support.fake_nvml import build_nvml
 from support.launching import DEADLINE, marked_processes
 from support.preloaded import MARK
 
-from safelaunch.launcher.health import examiner, infiniband, nvml
+from safelaunch.launcher.health import examiner, infiniband, nvml, space
 from safelaunch.launcher.health.command import KEPT_BYTES, CheckCommand
 from safelaunch.launcher.health.symptoms import Symptom
 from safelaunch.launcher.loop import Loop
@@ -26,7 +26,8 @@ class Checks:
     def __call__(self):
         self.examiner.examine((answers := []).append)
         assert self.loop.until(lambda: answers, DEADLINE)
-        return answers[0].problem
+        self.health = answers[0]
+        return self.health.problem and self.health.problem.removesuffix(examiner.HINT)
 
 
 @pytest.fixture(scope="module")
@@ -39,6 +40,16 @@ def plant(library, tmp_path, monkeypatch):
     monkeypatch.setattr(nvml, "LIBRARY", str(library))
     monkeypatch.setenv("FAKE_GPUS", str(tmp_path))
     return lambda figures: [(tmp_path / name).write_text(str(value)) for name, value in figures.items()]
+
+
+@pytest.fixture
+def port(tmp_path, monkeypatch):
+    monkeypatch.setattr(infiniband, "DEVICES", tmp_path)
+    monkeypatch.setattr(infiniband, "FLAP_SECONDS", 0)
+    for device, first in {"mlx5_0": "4: ACTIVE", "mlx5_1": "1: DOWN", "mlx5_10": "4: ACTIVE"}.items():
+        (port := tmp_path / device / "ports/1").mkdir(parents=True)
+        (port / "state").write_text(first + "\n")
+    return port
 
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -73,7 +84,7 @@ LOST = {"error-1": 15}
     ],
 )
 def test_the_gpus_of_two_workers(plant, variables, before, after, problem, warning):
-    checks = Checks({"the GPUs": nvml.Gpus(2, variables)})
+    checks = Checks({"the GPUs": nvml.Gpus(2, variables, True)})
     plant(before)
     assert checks() is None
     plant(after)
@@ -85,7 +96,7 @@ def test_the_gpus_of_two_workers(plant, variables, before, after, problem, warni
 def test_without_the_library_only_a_node_with_a_gpu_is_warned(tmp_path, monkeypatch, has_gpu):
     monkeypatch.setattr(nvml, "LIBRARY", str(tmp_path / "missing.so"))
     monkeypatch.setattr(nvml, "_CONTROL_DEVICE", str(tmp_path if has_gpu else tmp_path / "missing"))
-    checks = Checks({"the GPUs": nvml.Gpus(1, {})})
+    checks = Checks({"the GPUs": nvml.Gpus(1, {}, True)})
     assert checks() is checks() is None and len(checks.warnings) == has_gpu
 
 
@@ -93,9 +104,9 @@ def test_without_the_library_only_a_node_with_a_gpu_is_warned(tmp_path, monkeypa
     ("variables", "state", "outcome"),
     [
         ({}, "4: ACTIVE", "well"),
-        ({}, "1: DOWN", "sick"),
-        ({}, None, "sick"),
-        ({}, "2: INIT", "warned"),
+        ({}, "1: DOWN", "warned"),
+        ({"NCCL_IB_HCA": "mlx5"}, None, "sick"),
+        ({"NCCL_IB_HCA": "mlx5"}, "2: INIT", "warned"),
         ({"NCCL_IB_DISABLE": "1"}, "1: DOWN", "well"),
         ({"NCCL_IB_HCA": "mlx5_1"}, "1: DOWN", "sick"),
         ({"NCCL_IB_HCA": "=mlx5_1"}, "1: DOWN", "well"),
@@ -104,16 +115,40 @@ def test_without_the_library_only_a_node_with_a_gpu_is_warned(tmp_path, monkeypa
         ({"NCCL_IB_HCA": "^mlx5_0"}, "1: DOWN", "sick"),
     ],
 )
-def test_infiniband_ports(tmp_path, monkeypatch, variables, state, outcome):
-    monkeypatch.setattr(infiniband, "DEVICES", tmp_path)
-    for device, first in {"mlx5_0": "4: ACTIVE", "mlx5_1": "1: DOWN", "mlx5_10": "4: ACTIVE"}.items():
-        (port := tmp_path / device / "ports/1").mkdir(parents=True)
-        (port / "state").write_text(first + "\n")
-    checks = Checks({"InfiniBand": infiniband.InfinibandPorts(variables)})
+def test_infiniband_ports(tmp_path, port, variables, state, outcome):
+    checks = Checks({"InfiniBand": infiniband.InfinibandPorts(variables, True)})
     assert checks() is None
     shutil.rmtree(tmp_path / "mlx5_10") if state is None else (port / "state").write_text(state + "\n")
     problem = checks()
     assert ("mlx5_10:1 was active" in (problem or ""), len(checks.warnings)) == (outcome == "sick", outcome == "warned")
+
+
+@pytest.mark.parametrize(("uses_gpus", "comes_back"), [(True, True), (False, False), (True, False)])
+def test_the_last_port_goes_down(port, monkeypatch, uses_gpus, comes_back):
+    probe = infiniband.InfinibandPorts({"NCCL_IB_HCA": "^mlx5_0"}, uses_gpus)
+    assert not list(probe())
+    (port / "state").write_text("1: DOWN")
+    if comes_back:
+        monkeypatch.setattr(infiniband, "FLAP_SECONDS", DEADLINE)
+        monkeypatch.setattr(infiniband.time, "sleep", lambda _: (port / "state").write_text("4: ACTIVE"))
+    assert [symptom.is_sure for symptom in probe()] == ([] if comes_back else [uses_gpus])
+
+
+@pytest.mark.parametrize(("visible", "is_sure"), [(None, False), ("0,1,2", False), ("0,1", True)])
+def test_a_gpu_that_the_job_may_not_use_only_warns(plant, visible, is_sure):
+    variables = {} if visible is None else {VISIBLE: visible}
+    plant({"failed-0": 1})
+    checks = Checks({"the GPUs": nvml.Gpus(2, variables, nvml.has_one_each(2, variables))})
+    assert (checks() is not None, len(checks.warnings)) == (is_sure, not is_sure)
+    assert ("--no-builtin-checks" in (checks.health.problem or "")) == is_sure and not checks.health.lacks_space
+
+
+@pytest.mark.parametrize("run_is_full", [False, True])
+def test_a_full_folder_only_warns_if_the_run_is_full_too_under_another_device_number(monkeypatch, run_is_full):
+    monkeypatch.setattr(space, "_CLEANING_SECONDS", 0)
+    monkeypatch.setattr(space, "_shortage", lambda folder: "none is free" if folder == "/" or run_is_full else None)
+    checks = Checks({"/": lambda: space.look_at("/", lambda: "/proc")})
+    assert (checks() is None) == run_is_full != checks.health.lacks_space
 
 
 def test_a_builtin_check_that_hangs_warns_once_and_is_not_waited_for_again(monkeypatch):

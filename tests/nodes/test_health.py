@@ -103,3 +103,15 @@ def test_a_missing_command_is_bad_usage_only_if_every_node_lacks_it(tmp_path):
                 (tmp_path / "check-b").symlink_to("/bin/true")
         job.await_said("b", "a is left out")
     assert not job.notes()
+
+
+def test_the_others_are_told_that_no_spare_can_stand_in_for_the_host_of_the_store(tmp_path):
+    flags = [CHECK, "--rdzv-endpoint=head:29400"]
+    with MultiNodeJob(tmp_path, 2, "c10d", flags, faults=FAULTS) as job:
+        job.network.publish("head", "a")
+        job.start("a", "b")
+        job.await_note(waiting=True)
+        (tmp_path / "sick-a").write_text(FAILS)
+        job.open_gate()
+        job.leave("a", 75)
+        job.await_said("b", "it serves the job's store, so a spare cannot take its place until a is back")

@@ -10,6 +10,7 @@ from support.launching import (
     RunningLauncher,
     await_exit,
     fault,
+    free_port,
     launch,
     train,
     training_arguments,
@@ -88,12 +89,26 @@ def test_a_full_tmpfs(tmp_path, setup, flags, status, said):
 
 @pytest.mark.slow
 @pytest.mark.fresh
-def test_a_gpu_with_new_errors_is_found_after_the_failure(tmp_path):
+@pytest.mark.parametrize(("visible", "status", "runs"), [("0", 75, 1), (None, 1, 2)])
+def test_a_gpu_with_new_errors_is_found_after_the_failure(tmp_path, visible, status, runs):
+    """A job that was given no GPU may use none."""
     build_nvml(tmp_path)
     script = write_script(tmp_path, "print('ran'); open('ecc-0', 'w').write('4'); raise SystemExit(1)")
     (tmp_path / "ecc-0").write_text("3")
     paths = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("LD_LIBRARY_PATH")]))
-    env = {"LD_LIBRARY_PATH": paths, "FAKE_GPUS": str(tmp_path), "CUDA_VISIBLE_DEVICES": None}
+    env = {"LD_LIBRARY_PATH": paths, "FAKE_GPUS": str(tmp_path), "CUDA_VISIBLE_DEVICES": visible}
     result = launch(tmp_path, "-c", WITH_CUDA, "--max-restarts=1", script, launcher="python", env=env)
-    assert (result.status, result.stdout) == (75, "ran\n"), result
+    assert (result.status, result.stdout) == (status, "ran\n" * runs), result
     assert "GPU 0 has had uncorrected ECC errors since the launch (1)" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.fresh
+@pytest.mark.parametrize("flag", ["--health-check=false", "--nproc-per-node=gpu"])
+def test_a_store_whose_host_has_left_at_the_first_launch_is_no_bad_flag(tmp_path, flag):
+    job = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--local-addr=127.0.0.1"]
+    job += ["--run-dir=run", write_script(tmp_path, "")]
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    host = launch(tmp_path, "-c", WITH_CUDA, flag, *job, launcher="python", env=env)
+    other = launch(tmp_path, "--rdzv-conf=is_host=0,read_timeout=1,join_timeout=1", *job)
+    assert (host.status, other.status) == (75, 75) and "gave up after 1 s" in other.stderr, (host, other)

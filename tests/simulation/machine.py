@@ -40,7 +40,7 @@ class Machine:
         self._local = LocalNode(self.clock, self.node, self.host, self._run, self._console, Metrics(self.clock.now))
         self._local.use_channel(self.channel)
         self._local.use_checks(self)
-        self.sickness, self.check_seconds = None, 0.0
+        self.sickness, self.lacks_space, self.check_seconds = None, False, 0.0
         self.passed_at = None
         self.clock.launch(self._supervise)
 
@@ -99,8 +99,8 @@ class Machine:
     def examine(self, then):
         def answer():
             if not self.clock.signals:
-                self.passed_at = None if self.sickness else self.world.now
-                then(Health(self.sickness))
+                self.passed_at = None if self.sickness and not self.lacks_space else self.world.now
+                then(Health(self.sickness, lacks_space=self.lacks_space))
 
         self.truth.require("health", self.attempt is None, f"{self.node.host} is checked while it has workers")
         self.truth.note_moment("examine", self)
