@@ -39,13 +39,13 @@ srun --kill-on-bad-exit=0 --wait=0 bash -c "$task" task "$statuses" safelaunch \
   --run-dir="$run" --signals-to-handle=SIGUSR1 --shutdown-timeout=300 \
   "$@"
 step=$?
-if [[ -z $(ls "$statuses") ]] && ((step < 128)); then exit "$step"; fi # no task has started, or none could write
 
 # A node that is lost notes nothing.
-seen=$(for ((n = 0; n < SLURM_JOB_NUM_NODES; n++)); do cat "$statuses/$n" 2> /dev/null || echo 75; done)
+seen=$(for ((n = 0; n < SLURM_JOB_NUM_NODES; n++)); do grep -s . "$statuses/$n" || echo 75; done)
+grep -qs . "$statuses"/* || seen=$step # no task has started, or none could write
 finals="0 1 2 126 127" # any one node speaks for the job. The last two: safelaunch is not installed
 # A bad flag gives 2 on all nodes. Beside a 75 it is from one that has waited in vain for a sick head node.
-if grep -qsx 75 "$statuses"/*; then finals=${finals/ 2 / }; fi
+if grep -qsx 75 "$statuses"/*; then finals="0 1 126 127"; fi
 for final in $finals; do
   if grep -qx "$final" <<< "$seen"; then exit "$final"; fi
 done
