@@ -18,6 +18,7 @@ _PROBES = ".safelaunch-probes"
 def check_bucket(storage: BucketStorage, run_dir: Path, writing: bool = True) -> None:
     """Raises UsageError for what waiting will not mend, and NodeError for a server that is down or failing."""
     doing = "list"
+    storage.objects.experience.runs.add(storage.key(run_dir))
     try:
         # First, since some servers make a missing bucket at the first write. This folder is small, if it is there.
         storage.objects.list(storage.key(run_dir / _PROBES))

@@ -28,12 +28,12 @@ from safelaunch.text import say
 
 from ..storage.lock import DisplacedError
 from .check import refusal
-from .objects import ObjectVersion, new_token
+from .objects import LOCK, ObjectVersion, new_token
 from .storage import BucketStorage
 
 LEASE_SECONDS = 30.0
 LEASE_VARIABLE = "SAFELAUNCH_LEASE_SECONDS"
-_LOCK, _AGENTS = ".safelaunch-lock", ".safelaunch-agents"
+_AGENTS = ".safelaunch-agents"
 _BEATS = 6  # in a lease
 _TRUSTED = 2 / 3  # of a lease. The rest is for a write that is on its way, and for clocks that run at other rates
 _ABSENT_LEASES = 3  # after which an agent that has not signed counts as gone. It signs once a lease
@@ -73,7 +73,7 @@ class LeaseWatch:
     """Whether a job is at work in a run directory, for those who take no lock."""
 
     def __init__(self, storage: Storage, run_dir: Path) -> None:
-        self._storage, self._path = storage, run_dir / _LOCK
+        self._storage, self._path = storage, run_dir / LOCK
         self._seen: LeaseRecord | None = None
         self._since = 0.0
 
@@ -91,10 +91,10 @@ class LeaseWatch:
 
 def seems_held(storage: BucketStorage, run_dir: Path) -> bool:
     """Whether it was renewed within a lease. This sets the server's clock against ours, so nothing may depend on it."""
-    if (renewed := storage.objects.list(storage.key(run_dir)).get(_LOCK)) is None:
+    if (renewed := storage.objects.list(storage.key(run_dir)).get(LOCK)) is None:
         return False
     try:
-        record = _parse(storage.get(run_dir / _LOCK))
+        record = _parse(storage.get(run_dir / LOCK))
     except FileNotFoundError:
         return False
     return not record.released and time.time() - renewed.timestamp() < record.seconds
@@ -110,7 +110,7 @@ class RunLease:
         self._is_shared, self._seconds = job is not None, _lease_seconds()
         self._job = job or f"process {os.getpid()} on {socket.gethostname()}, {new_token()[:6]}"
         self._lead = hashlib.sha256(text_bytes(self._job)).hexdigest()[:16]  # of the names of this job's agents
-        self._key, self._agent = storage.key(run_dir / _LOCK), run_dir / _AGENTS / f"{self._lead}-{new_token()}"
+        self._key, self._agent = storage.key(run_dir / LOCK), run_dir / _AGENTS / f"{self._lead}-{new_token()}"
         self._renewing = threading.RLock()
         self._leaving = threading.Event()
         self._successor: str | None = None

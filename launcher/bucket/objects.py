@@ -10,25 +10,31 @@ import errno
 import random
 import secrets
 import time
+from collections import deque
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
+from pathlib import Path
 from typing import Any, TypeVar
 
+from safelaunch import checkpoint as ckpt
 from safelaunch.errors import StorageError
 from safelaunch.transfer import note_moved
 
 from .connection import BucketConnection
 from .patience import Patience
-from .replies import WRONG_SETTINGS, ConditionError, RequestError, translated
+from .replies import NOT_THE_SERVER, WRONG_SETTINGS, BareNotFoundError, ConditionError, RequestError, translated
 from .sending import Sending
 
 T = TypeVar("T")
 
+LOCK = ".safelaunch-lock"  # every run's directory has it
 SMALL_BYTES = 1 << 16  # a body that is sent at once on any link
 _TOKEN = "safelaunch"  # the name of an object's metadata field
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 2.0
 _TRIES_IF_REFUSED = 3
+_PAGE = 1000  # names in one reply
+_RELISTINGS = 2
 _PIECE_BYTES = 1 << 20
 _COPY_RATE = 10 << 20  # bytes a second: a copy within the server shows no movement, so it is given this much time
 
@@ -45,6 +51,15 @@ class ObjectVersion:
         return {name: value for name, value in (("e_tag", self.e_tag), ("version", self.version)) if value}
 
 
+@dataclass
+class Experience:
+    """What this process knows of a bucket, by which it judges later replies."""
+
+    has_answered: bool = False
+    runs: set[str] = field(default_factory=set)  # the keys of run directories
+    given_up: deque[str] = field(default_factory=lambda: deque(maxlen=4096))  # tokens of writes that may yet arrive
+
+
 def new_token() -> str:
     return secrets.token_hex(16)
 
@@ -57,10 +72,15 @@ class Objects:
     """By key. Every failure is an OSError that names the object's URL."""
 
     def __init__(
-        self, connection: BucketConnection, confirm: Callable[[], None] = lambda: None, patience: Patience | None = None
+        self,
+        connection: BucketConnection,
+        experience: Experience,
+        confirm: Callable[[], None] = lambda: None,
+        patience: Patience | None = None,
     ) -> None:
         """`confirm` is called before each try of a write, and may raise."""
         self.connection, self.confirm, self.patience = connection, confirm, patience or Patience()
+        self.experience = experience
 
     def error(self, number: int | None, why: str | None, key: str) -> OSError:
         return OSError(number, why, f"{self.connection.url}/{key}")
@@ -70,10 +90,12 @@ class Objects:
         tries, since, pause, reached = 0, 0.0, _FIRST_PAUSE, -1
         while True:
             try:
-                return request()
+                result = request()
             except FileNotFoundError as error:
                 raise self.error(error.errno, error.strerror, key) from None
             except RequestError as error:
+                if error.errno == errno.ENOKEY and self.experience.has_answered:
+                    error = RequestError(errno.EIO, "the service that gives credentials has stopped doing so")
                 if reached != (reached := progress()):
                     tries, since, pause = 0, time.monotonic(), _FIRST_PAUSE
                 tries += 1
@@ -81,6 +103,9 @@ class Objects:
                 if is_final or not self.patience.goes_on(error, since):
                     kind = StorageError if reads else OSError
                     raise kind(error.errno, error.strerror, f"{self.connection.url}/{key}") from None
+            else:
+                self.experience.has_answered = True
+                return result
             time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
             note_moved(0)  # which raises if the transfer has been given up
             pause = min(2 * pause, _LONGEST_PAUSE)
@@ -90,11 +115,16 @@ class Objects:
         meta = reply.meta
         if meta["e_tag"] == '""':  # SeaweedFS has folders, and serves one as an empty object
             raise FileNotFoundError(errno.ENOENT, "No such object")
+        if meta["e_tag"] is None:
+            raise RequestError(errno.EIO, NOT_THE_SERVER)
         return reply, ObjectVersion(meta["e_tag"], meta["version"], meta["size"], reply.attributes.get(_TOKEN))
 
     def _look(self, key: str) -> ObjectVersion | None:
         try:
-            return self._open(key, head=True)[1]
+            try:
+                return self._open(key, head=True)[1]
+            except BareNotFoundError:
+                return self._open(key)[1]
         except FileNotFoundError:
             return None
 
@@ -159,24 +189,56 @@ class Objects:
         return data if len(data) == min(end, found.size) - start else None
 
     def list(self, prefix: str) -> dict[str, datetime | None]:
-        """The names directly below `prefix`, with the server's time of each object. A folder's ends with a slash."""
+        """The names directly below `prefix`, with the server's time of each object. A folder's ends with a slash.
+
+        obstore takes almost any reply with status 200 for an empty last page. So a listing that may end in one never
+        decides alone. It is believed in the end, since some servers go on showing a folder that has been emptied.
+        """
 
         def request() -> dict[str, datetime | None]:
-            found, lead = translated(lambda: self.connection.quick.list_with_delimiter(prefix or None)), len(prefix)
-            names = {meta["path"][lead:].lstrip("/"): meta["last_modified"] for meta in found["objects"]}
-            names |= {folder[lead:].strip("/") + "/": None for folder in found["common_prefixes"]}
-            return {name: time for name, time in names.items() if name.strip("/")}  # consoles mark a folder so
+            names = self._list(prefix)
+            for _ in range(_RELISTINGS):
+                if len(names) % _PAGE or (not names and self._is_surely_empty(prefix)):
+                    break
+                names = max(self._list(prefix), names, key=len)
+            return names
 
         return self._persist(prefix, request, reads=True)
 
-    def replace(self, key: str, data: bytes, old: ObjectVersion | None) -> ObjectVersion | None:
+    def _list(self, prefix: str) -> dict[str, datetime | None]:
+        found, lead = translated(lambda: self.connection.quick.list_with_delimiter(prefix or None)), len(prefix)
+        names = {meta["path"][lead:].lstrip("/"): meta["last_modified"] for meta in found["objects"]}
+        names |= {folder[lead:].strip("/") + "/": None for folder in found["common_prefixes"]}
+        return {name: time for name, time in names.items() if name.strip("/")}  # consoles mark a folder so
+
+    def _is_surely_empty(self, prefix: str) -> bool:
+        """For a folder that has just been listed as empty. Raises RequestError if listings are shown to be wrong."""
+        folder = Path(prefix)
+        if ckpt.Folder.at(folder) is not None:
+            witness = folder / ckpt.MANIFEST
+        else:
+            runs = (run for run in (folder, *folder.parents) if "/".join(run.parts) in self.experience.runs)
+            if (run := next(runs, None)) is None:
+                return False
+            if run != folder and (names := self._list("/".join(run.parts))):
+                return f"{folder.relative_to(run).parts[0]}/" not in names and bool(len(names) % _PAGE)
+            witness = run / LOCK
+        if self._look(str(witness)) is not None:
+            raise RequestError(errno.EIO, "the server lists a folder as empty, and it is not")
+        return True
+
+    def put(self, key: str, data: bytes) -> None:
+        """It gives way only to another's write that may have come after ours. Our own late one cannot have."""
+        self.replace(key, data, self.look(key), insists=True)
+
+    def replace(self, key: str, data: bytes, old: ObjectVersion | None, insists: bool = False) -> ObjectVersion | None:
         """Write the object if it is still `old`, or absent for None. Returns None if someone else has changed it."""
-        token, is_repeated = new_token(), False
-        mode = "create" if old is None else old.condition
-        keywords = {"mode": mode, "attributes": attributes(token), "use_multipart": False}
+        token, is_repeated, unanswered = new_token(), False, 0
 
         def send() -> ObjectVersion:
             self.confirm()
+            mode = "create" if old is None else old.condition
+            keywords = {"mode": mode, "attributes": attributes(token), "use_multipart": False}
             connection, sending = self.connection, Sending(self.connection.ports)
             if len(data) <= SMALL_BYTES:
                 reply = translated(lambda: connection.quick.put(key, data, **keywords))
@@ -185,17 +247,27 @@ class Objects:
             return ObjectVersion(reply["e_tag"], reply["version"], len(data), token)
 
         def request() -> ObjectVersion | None:
-            nonlocal is_repeated
+            nonlocal is_repeated, unanswered, old
             if not is_repeated or (now := self._look(key)) == old:
-                is_repeated = True
+                is_repeated, unanswered = True, unanswered + 1
                 try:
                     return send()
                 except (ConditionError, FileNotFoundError) as error:
+                    unanswered -= 1
                     if (now := self._look(key)) == old:  # as after a 409, if the other write has failed too
                         raise RequestError(errno.EIO, error.strerror) from None
-            return now if now is not None and now.token == token else None
+            if now is not None and now.token == token:
+                return now
+            if insists and (not unanswered or now is None or now.token in self.experience.given_up):
+                old = now
+                raise RequestError(errno.EAGAIN, "it keeps being replaced")
+            return None
 
-        return self._persist(key, request, reads=False)
+        try:
+            return self._persist(key, request, reads=False)
+        except OSError:
+            self.experience.given_up.append(token)
+            raise
 
     def delete(self, key: str, old: ObjectVersion) -> None:
         """No try but the first is made without seeing that the object is still `old`."""

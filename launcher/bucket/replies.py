@@ -28,9 +28,13 @@ _CODES = {
     "AuthorizationHeaderMalformed": (errno.EINVAL, "the server refuses the region or the key; check AWS_REGION"),
     "RequestTimeTooSkewed": (errno.ETIME, "this machine's clock is too far from the server's"),
     "RequestTimeout": (errno.ETIMEDOUT, "the server got tired of waiting for the request"),
+    "Throttling": (errno.EIO, "the service that gives credentials asks for fewer requests"),
+    "IDPCommunicationError": (errno.EIO, "the service that gives credentials cannot reach its identity provider"),
     "QuotaExceeded": (errno.EDQUOT, "the bucket is over its quota"),
     "EntityTooLarge": (errno.EFBIG, "the server takes no object or part of that size"),
 }
+_ABSENCES = ("NoSuchKey", "BlobNotFound", "NoSuchUpload")
+NOT_THE_SERVER = "what answers there is not a bucket's server"  # such as a gateway whose backend is restarting
 _STATUSES = {
     401: (errno.EACCES, "the server refuses the credentials"),
     403: (errno.EACCES, "the credentials do not permit that"),
@@ -46,7 +50,7 @@ _WITHOUT_STATUS = (
     ("no ca certificates", errno.ENOPKG, "this machine has no CA certificates; install them, or set SSL_CERT_FILE"),
     ("certificate", errno.EINVAL, "the server's certificate is not trusted; AWS_CA_BUNDLE names one to trust"),
     ("corrupt message|invalidcontenttype", errno.EINVAL, "the server does not speak TLS; is its endpoint http://?"),
-    ("invalid list response", errno.EINVAL, "what answers there is not a bucket's server"),
+    ("invalid list response", errno.EIO, NOT_THE_SERVER),
     ("dns error", errno.EHOSTUNREACH, "the server's name does not resolve"),
     ("connection ?refused", errno.ECONNREFUSED, "the server refuses the connection"),
     ("timed ?out", errno.ETIMEDOUT, "the server does not answer"),
@@ -64,18 +68,27 @@ class ConditionError(RequestError):
     """The object is not as a conditional write required, or another such write was under way."""
 
 
+class BareNotFoundError(RequestError):
+    """Status 404, with nothing to show that the bucket's server has sent it. The reply to a HEAD never has."""
+
+
 def failure(kind: str, text: str) -> OSError:
     """Our error for one of obstore's, given its class's name and its text."""
     ours, _, reply = text.partition("status code: ")
     status = int(found[0]) if (found := re.match(r"\d{3}", reply)) else 0
+    code = found[1] if (found := re.search(r"<Code>(\w+)</Code>", reply)) else None
     if re.search(_ASKED_FOR_CREDENTIALS, ours):
+        if status in (408, 429) or status >= 500:
+            return RequestError(errno.EIO, f"the service that gives credentials answers with status {status}")
         return RequestError(errno.ENOKEY, "the environment has no credentials, and this machine was given none")
-    if (found := re.search(r"<Code>(\w+)</Code>", reply)) and found[1] in _CODES:
-        return RequestError(*_CODES[found[1]])
+    if code in _CODES:
+        return RequestError(*_CODES[code])
     if kind in ("AlreadyExistsError", "PreconditionError"):
         return ConditionError(errno.EAGAIN, "another write to it was under way")
-    if kind == "FileNotFoundError":
+    if kind == "FileNotFoundError" and code in _ABSENCES:
         return FileNotFoundError(errno.ENOENT, "No such object")
+    if kind == "FileNotFoundError" or status == 404:
+        return BareNotFoundError(errno.EIO, f"{NOT_THE_SERVER} (status 404)")
     if status:
         number, why = _STATUSES.get(status, (errno.EINVAL if status < 500 and status != 409 else errno.EIO, ""))
         return RequestError(number, f"{why} (status {status})" if why else f"the server answers with status {status}")

@@ -21,7 +21,7 @@ from safelaunch.storage import PARTIAL, Storage
 
 from .connection import BucketConnection
 from .manifests import ManifestFence
-from .objects import Objects, ObjectVersion
+from .objects import Experience, Objects, ObjectVersion
 from .open_uploads import OpenUploads
 from .patience import Patience
 from .uploading import Upload
@@ -46,7 +46,7 @@ class BucketStorage(Storage):
 
     def __init__(self, scheme: str, bucket: str) -> None:
         self.connection = BucketConnection(scheme, bucket)
-        self.objects = Objects(self.connection)
+        self.objects = Objects(self.connection, Experience())
         self.open_uploads = OpenUploads(self.connection)
         self._fence = ManifestFence()
         self._confirm_afresh: Callable[[], None] = lambda: None
@@ -54,13 +54,14 @@ class BucketStorage(Storage):
     def guarded(self, confirm: Callable[[], None], confirm_afresh: Callable[[], None]) -> BucketStorage:
         """The same bucket. `confirm` precedes each try of a write, and the other a manifest's coming or going."""
         view = copy.copy(self)
-        view.objects, view._confirm_afresh = Objects(self.connection, confirm), confirm_afresh
+        view.objects, view._confirm_afresh = Objects(self.connection, self.objects.experience, confirm), confirm_afresh
         return view
 
     def patient(self, seconds: float) -> BucketStorage:
         """The same bucket, whose requests outlast an outage of this length."""
         view, patience = copy.copy(self), Patience(seconds)
-        view.objects = Objects(self.connection, patience.insisting(self.objects.confirm), patience)
+        confirm = patience.insisting(self.objects.confirm)
+        view.objects = Objects(self.connection, self.objects.experience, confirm, patience)
         view._confirm_afresh = patience.insisting(self._confirm_afresh)
         return view
 
@@ -121,8 +122,7 @@ class BucketStorage(Storage):
         return list(names)
 
     def put(self, path: Path, data: bytes) -> None:
-        # If another write comes between the two requests, ours counts as the earlier of them.
-        self.objects.replace(key := self.key(path), data, self.objects.look(key))
+        self.objects.put(self.key(path), data)
 
     def fill(self, path: Path, data: bytes) -> None:
         while self.objects.replace(self.key(path), data, self._version(path)) is None:

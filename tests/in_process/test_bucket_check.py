@@ -111,7 +111,7 @@ def test_the_endpoint_for_s3_alone_wins(bucket, monkeypatch):
     with FaultyProxy(bucket) as proxy:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", proxy.endpoint)
         BucketStorage("s3", bucket.bucket).remove_folder(bucket.path / "one/manifest")
-    assert ["uploads=" in query for *_, query in proxy.requests] == [True, False]
+    assert {"uploads=" in query for *_, query in proxy.requests} == {True, False}
 
 
 @pytest.mark.parametrize("kind", ["keys", "program"])

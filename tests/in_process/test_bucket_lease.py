@@ -7,6 +7,7 @@ import types
 import obstore
 import pytest
 from support.faulty_proxy import FaultyProxy
+from support.network import DEADLINE
 
 from safelaunch import reading
 from safelaunch.errors import NodeError, UsageError
@@ -34,6 +35,7 @@ def hosts(bucket, monkeypatch):
     hosts = Hosts(bucket)
     monkeypatch.setattr(lease, "_now", lambda: hosts.now)
     monkeypatch.setattr(lease, "time", types.SimpleNamespace(sleep=hosts.sleep))
+    monkeypatch.setattr(lease, "_RELEASE_SECONDS", DEADLINE)
     monkeypatch.setattr(RunLease, "_keep", lambda self: None)
     return hosts
 
@@ -122,6 +124,14 @@ def test_a_jobs_agents_share_it_and_the_last_to_leave_releases_it(hosts, proxy):
     assert watch.is_held()
     second.release()
     assert not watch.is_held() and hosts.place.names() == [".safelaunch-lock"]
+
+
+@pytest.mark.slow
+def test_the_test_s_release_outlasts_a_slow_server(hosts, proxy):
+    held, pauses = hosts.take("job", proxy), iter([6])
+    proxy.rule = lambda request: time.sleep(next(pauses, 0))
+    held.release()
+    assert not LeaseWatch(hosts.place.storage(), hosts.place.path).is_held()
 
 
 def test_an_agent_that_was_killed_long_ago_does_not_keep_it(hosts, monkeypatch):

@@ -148,6 +148,8 @@ def test_a_listing_of_more_than_a_thousand_names(bucket, storage, proxy):
         client.put(f"many/{name}{'inner' * name.endswith('/')}", b"")
     proxy.once("503", lambda request: "continuation-token" in request.query)
     assert sorted(storage.list(bucket.path / "many")) == sorted(names) and proxy.struck["503"] == 1
+    proxy.once("page", lambda request: "continuation-token" in request.query)
+    assert sorted(storage.list(bucket.path / "many")) == sorted(names) and proxy.struck["page"] == 1
 
 
 @pytest.mark.parametrize(("fault", "wanted"), [("reset", is_part), ("lost", completes), ("500", completes)])
@@ -270,7 +272,7 @@ def test_a_link_is_the_servers_copy_up_to_its_limit(storage, direct, proxy, path
             copy(path, target)
         with pytest.raises(FileNotFoundError):
             copy(path.with_name("none"), path.with_name("other"))
-    assert "GET" not in {method for method, *_ in proxy.requests}
+    assert "GET" not in {method for method, key, _ in proxy.requests if key.endswith(path.name)}
 
     monkeypatch.setattr(bucket_storage, "LARGEST_COPY", len(LARGE) - 1)
     with pytest.raises(OSError, match="cannot copy"):

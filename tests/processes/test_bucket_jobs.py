@@ -230,7 +230,8 @@ def test_a_node_that_cannot_read_the_checkpoint_leaves_and_passes_nothing_over(t
     train_in(bucket, tmp_path, steps=7).succeeded()
     with FaultyProxy(bucket) as proxy:
         proxy.rule = lambda request: "500" if re.search(r"/__\d+_\d+\.distcp", request.key) else None
-        with launcher(bucket.through(proxy), tmp_path, patch=f"{IMPATIENT}; {NO_PATIENCE}") as job:
+        usual_lease = dict.fromkeys(SHORT_LEASE)  # with no patience, a late renewal would fail a write
+        with launcher(bucket.through(proxy), tmp_path, patch=f"{IMPATIENT}; {NO_PATIENCE}", env=usual_lease) as job:
             result = job.wait()
     assert result.status == 75 and "keeps failing to read" in result.stderr and "skipping" not in result.stderr, result
     assert_no_keys(bucket, tmp_path)

@@ -16,6 +16,12 @@ from .network import DEADLINE
 
 PASSING = ("500", "503", "reset", "lost", "lost as 500", "cut")
 _CODES = {"403": "SignatureDoesNotMatch", "409": "ConditionalRequestConflict", "503": "SlowDown"}
+IMPOSTORS = {
+    "bare 404": (404, b"404 page not found"),
+    "page": (200, b"<html><body>Back soon</body></html>"),
+    "error as 200": (200, b"<Error><Code>InternalError</Code></Error>"),
+    "endless": (200, b"<ListBucketResult><IsTruncated>true</IsTruncated></ListBucketResult>"),
+}
 _PIECE = 1 << 16
 
 
@@ -36,6 +42,7 @@ class FaultyProxy:
     """Use it as `place.through(proxy)`. The faults:
 
     a status     the server hears nothing, and the reply echoes the request's headers, credentials and all
+    an impostor  the server hears nothing, and the reply is one of IMPOSTORS
     reset        the server hears nothing
     lost         the server acts, and the connection is reset; `lost as 500` has an error in place of the reply
     cut          the reply ends halfway
@@ -156,6 +163,8 @@ class _Handler(BaseHTTPRequestHandler):
         with proxy.judging(request) as fault:
             if fault == "reset":
                 return self._reset()
+            if fault in IMPOSTORS:
+                return self._reply(IMPOSTORS[fault][0], [], IMPOSTORS[fault][1])
             if fault and fault.isdigit():
                 return self._refuse(fault)
             status, headers, data = proxy.forward(request, self.path, fault == "blind")
