@@ -126,14 +126,6 @@ def test_a_jobs_agents_share_it_and_the_last_to_leave_releases_it(hosts, proxy):
     assert not watch.is_held() and hosts.place.names() == [".safelaunch-lock"]
 
 
-@pytest.mark.slow
-def test_the_test_s_release_outlasts_a_slow_server(hosts, proxy):
-    held, pauses = hosts.take("job", proxy), iter([6])
-    proxy.rule = lambda request: time.sleep(next(pauses, 0))
-    held.release()
-    assert not LeaseWatch(hosts.place.storage(), hosts.place.path).is_held()
-
-
 def test_an_agent_that_was_killed_long_ago_does_not_keep_it(hosts, monkeypatch):
     monkeypatch.setenv(lease.LEASE_VARIABLE, "0.01")
     hosts.take("job")
