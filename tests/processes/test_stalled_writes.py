@@ -95,7 +95,7 @@ FAILS_ONCE = """
         state["table"] += 1
         guard.commit()
         if step == 4:
-            while not glob.glob("run/checkpoints/*/manifest.json"):
+            while not any('"event": "checkpoint"' in open(log).read() for log in glob.glob("run/events/*")):
                 time.sleep(0.05)
             raise ValueError
 """
