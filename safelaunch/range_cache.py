@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import threading
 import time
 from collections import deque
@@ -17,6 +18,7 @@ _GROWTH = 4  # a reader has this many times as much fetched ahead as it has read
 _GAP_BYTES = 1 << 18  # a reader that skips no more than this still reads in a row
 _MOST_REQUESTS = 16  # for bytes that nobody waits for yet
 _IDLE_SECONDS = 2.0
+_START = operator.attrgetter("start")
 
 
 @dataclass(eq=False)
@@ -79,6 +81,9 @@ class RangeCache:
                 self._drop(span)
 
     def _look_ahead(self, path: Path, position: int, limit: int, step: int) -> None:
+        for known in sorted(self._spans.get(path, ()), key=_START):  # most are under way already
+            if known.start <= position < known.end:
+                position = known.end
         while position < limit and self._requests < _MOST_REQUESTS:
             if (span := self._find(path, position)) is None:
                 if not self._make_room(step, lambda span: bool(span.passed_by) or _is_idle(span)):

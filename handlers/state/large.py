@@ -20,6 +20,7 @@ from safelaunch.transfer import note_moved
 
 from ..torch_adapter import is_dtensor, local_offsets, local_part, version_of
 from .devices import Devices
+from .shard_offsets import plain_offsets
 
 SAMPLE_BYTES = 16
 SMALL_BYTES = 1 << 16
@@ -50,7 +51,7 @@ class FlatShare(NamedTuple):
 def box_of(tensor: torch.Tensor, share: FlatShare | None = None) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """The shape of the whole tensor, and where in it this rank's part begins."""
     if share is None:
-        return tuple(tensor.shape), local_offsets(tensor)
+        return tuple(tensor.shape), plain_offsets(tensor) or local_offsets(tensor)
     return (len(tensor) * share.parts,), (len(tensor) * share.number,)
 
 
