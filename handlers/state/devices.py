@@ -7,6 +7,7 @@ the training stream may be stuck behind a collective that will never end.
 
 from __future__ import annotations
 
+import contextlib
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -17,6 +18,8 @@ import xxhash
 from safelaunch.tensors import byte_view, host_memory, is_dense
 
 from .. import torch_adapter
+from ..control.remarks import remark
+from . import driver
 
 BLOCK_BYTES = 1 << 20  # on the host: small enough to stay in cache from the finiteness check to the write
 STAGING_BYTES = 1 << 25
@@ -34,8 +37,38 @@ class Devices:
     def runtime(self, device: torch.device) -> Any:
         return torch.get_device_module(device.type)
 
-    def allocate_staging(self) -> torch.Tensor:
-        return torch.empty(STAGING_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+    def allocate_pinned(self, nbytes: int) -> torch.Tensor:
+        with torch.inference_mode(False):
+            return torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
+
+    def create_stream(self, device: torch.device) -> int:
+        if device.type != "cuda" or torch.version.hip:
+            raise OSError("the device is not NVIDIA's")
+        return driver.create_stream(device.index)
+
+    def new_stream(self, device: torch.device) -> Any:
+        """A stream that waits for nothing else. torch deals its own out in turn, to collectives' callbacks too."""
+        runtime = self.runtime(device)
+        try:
+            return runtime.ExternalStream(self.create_stream(device), device)
+        except (OSError, RuntimeError, AttributeError) as error:
+            remark(f"a rescue must share a stream with torch, where a stuck collective can hold it up: {error}")
+            return runtime.Stream(device, priority=-1)  # callbacks take theirs from the pool of the other priority
+
+    def exchange_capture_mode(self, mode: int) -> int:
+        return driver.exchange_capture_mode(mode)
+
+    @contextlib.contextmanager
+    def beside_capture(self) -> Iterator[None]:
+        """Around a wait or a query on a thread of ours, which would else break a capture that the script has begun."""
+        before = None
+        with contextlib.suppress(OSError):
+            before = self.exchange_capture_mode(driver.RELAXED) if self._streams else None
+        try:
+            yield
+        finally:
+            if before is not None:
+                self.exchange_capture_mode(before)
 
     def copy_to_host(self, host: torch.Tensor, source: torch.Tensor) -> None:
         host.copy_(source, non_blocking=True)
@@ -43,10 +76,9 @@ class Devices:
     def prepare(self, tensors: Iterable[torch.Tensor]) -> None:
         """Allocate what a rescue of these tensors needs: allocating pinned memory waits for the whole device."""
         for device in {tensor.device for tensor in tensors if self.is_remote(tensor)} - self._streams.keys():
-            self._streams[device] = self.runtime(device).Stream(device)
+            self._streams[device] = self.new_stream(device)
             if self._staging is None:
-                with torch.inference_mode(False):
-                    self._staging = self.allocate_staging()
+                self._staging = self.allocate_pinned(STAGING_BYTES)
 
     def drain(self) -> None:
         """Wait for the work that this thread has queued, and make sure that no abort released it."""
@@ -120,9 +152,9 @@ class Devices:
         device, used = views[0].device, 0
         runtime = self.runtime(device)
         # A new thread's current device is the first, and leaving a stream's block would make a context on that one.
-        with runtime.device(device), runtime.stream(self._streams[device]):
+        with self.beside_capture(), runtime.device(device), runtime.stream(self._streams[device]):
             for view in views:
                 self.copy_to_host(self._staging[used : used + len(view)], view)
                 used += len(view)
-        self._streams[device].synchronize()
+            self._streams[device].synchronize()
         return self._staging[:used]

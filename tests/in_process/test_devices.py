@@ -1,65 +1,16 @@
 """The ordering rules for a GPU, on a simulated one: work is queued, and happens only when something waits for it."""
 
-import contextlib
 import threading
 
 import pytest
 import torch
 from support.in_process_job import InProcessJob
+from support.simulated_device import POOL_STREAMS, Blocked, Group, Simulated, stuck_in
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safelaunch.handlers import torch_adapter
 from safelaunch.handlers.state import devices
 from safelaunch.launcher.saving.coverage import Uncovered
-
-
-class Stream:
-    def __init__(self, device=None):
-        self.queue = []
-
-    def record_event(self):
-        return self
-
-    def synchronize(self):
-        while self.queue:
-            self.queue[0]()
-            self.queue.pop(0)
-
-
-class Simulated(devices.Devices):
-    """Treats host tensors as a device's, and is its own `torch.cuda`."""
-
-    Stream = Stream
-
-    def __init__(self):
-        super().__init__()
-        self.training, self.allocations, self._local = Stream(), 0, threading.local()
-
-    def is_remote(self, tensor):
-        return True
-
-    def runtime(self, device):
-        return self
-
-    def device(self, device):
-        return contextlib.nullcontext()
-
-    def current_stream(self, device=None):
-        return getattr(self._local, "stream", self.training)
-
-    @contextlib.contextmanager
-    def stream(self, stream):
-        self._local.stream = stream
-        yield
-        del self._local.stream
-
-    def allocate_staging(self):
-        self.allocations += 1
-        return torch.full((devices.STAGING_BYTES,), 255, dtype=torch.uint8)
-
-    def copy_to_host(self, host, source):
-        self.current_stream().queue.append(lambda: host.copy_(source))
 
 
 class Queued(torch.optim.Optimizer):
@@ -68,18 +19,7 @@ class Queued(torch.optim.Optimizer):
         self.weight, self.gpu = model.weight.data, gpu
 
     def step(self):
-        self.gpu.training.queue.append(lambda: self.weight.add_(1))
-
-
-class Blocked:
-    """A kernel that runs until the test lets it end, like a collective whose peer is missing."""
-
-    def __init__(self):
-        self.running, self.ended = threading.Event(), threading.Event()
-
-    def __call__(self):
-        self.running.set()
-        self.ended.wait()
+        self.gpu.launch(lambda: self.weight.add_(1))
 
 
 class Kernels(TorchDispatchMode):
@@ -109,21 +49,10 @@ def training(tmp_path, monkeypatch):
     return job, gpu, model, optimizer, guard
 
 
-@contextlib.contextmanager
-def running(work, kernel):
-    thread = threading.Thread(target=work, daemon=True)
-    thread.start()
-    assert kernel.running.wait(60)
-    yield thread
-    kernel.ended.set()
-    thread.join(60)
-    assert not thread.is_alive()
-
-
 def test_a_rank_whose_gradients_never_arrive_stays_clean_and_is_rescued_without_a_kernel(training, tmp_path):
     job, gpu, model, optimizer, _ = training
-    gpu.training.queue.append(all_reduce := Blocked())
-    with running(optimizer.step, all_reduce):
+    gpu.launch(all_reduce := Blocked())
+    with stuck_in(optimizer.step, all_reduce):
         assert not job.ranks[0].gate.updating
         with Kernels(model.weight) as kernels:
             saved = job.save()
@@ -140,8 +69,8 @@ def test_a_notice_during_the_wait_keeps_the_update_out(training):
     gate, waiting = job.ranks[0].gate, threading.Event()
     wait = gate._changed.wait
     gate._changed.wait = lambda: (waiting.set(), wait())
-    gpu.training.queue.append(all_reduce := Blocked())
-    with running(optimizer.step, all_reduce):
+    gpu.launch(all_reduce := Blocked())
+    with stuck_in(optimizer.step, all_reduce):
         gate.close()
         all_reduce.ended.set()
         assert waiting.wait(60)
@@ -153,8 +82,8 @@ def test_a_notice_during_the_wait_keeps_the_update_out(training):
 def test_a_commit_counts_only_when_the_device_has_done_the_update(training):
     job, gpu, model, optimizer, guard = training
     optimizer.step()
-    gpu.training.queue.insert(0, slow := Blocked())
-    with running(guard.commit, slow):
+    gpu.launch(slow := Blocked())
+    with stuck_in(guard.commit, slow):
         assert isinstance(job.plan(), Uncovered)
         assert job.ranks[0].journal.records()[-1].step == 1
     assert job.plan().step == 2 and model.weight.eq(2).all()
@@ -162,7 +91,7 @@ def test_a_commit_counts_only_when_the_device_has_done_the_update(training):
 
 def test_gradients_that_an_abort_released_are_never_applied(training, monkeypatch):
     job, gpu, model, optimizer, _ = training
-    gpu.training.queue.append(lambda: monkeypatch.setattr(torch_adapter, "failed_group", lambda: "0"))
+    gpu.launch(Group(gpu).join(monkeypatch).abort)
     with pytest.raises(RuntimeError, match="aborted"):
         optimizer.step()
     assert job.plan().step == 1 and model.weight.eq(1).all()
@@ -176,3 +105,31 @@ def test_a_device_error_takes_the_rank_out_of_the_rescue(training):
 
     gpu.copy_to_host = broken
     assert "had a device error (CUDA error: an illegal memory access was encountered)" in job.plan().reason
+
+
+def test_a_rescue_gets_past_callbacks_that_hold_every_stream_of_the_pool(training):
+    job, gpu, *_ = training
+
+    def waits_for_a_collective():
+        raise RuntimeError("the rescue waited for a callback")
+
+    for _ in range(POOL_STREAMS):
+        gpu.Stream().launch(waits_for_a_collective)
+    assert job.save().exists()
+
+
+def test_the_simulated_device_runs_late_and_counts_its_waits():
+    gpu, values = Simulated(), torch.zeros(4)
+    with gpu.running():
+        doubled = values.add_(1) * 2
+    assert values.eq(0).all() and doubled.isnan().all()
+    with gpu.running():
+        assert (doubled.sum().item(), doubled.cpu().tolist()) == (8, [2] * 4)
+        with gpu.graph(graph := gpu.CUDAGraph()):
+            values.add_(1)
+            with pytest.raises(RuntimeError, match="capturing"):
+                values.cpu()
+        graph.replay()
+        graph.replay()
+        assert values.tolist() == [3] * 4
+    assert [wait.what for wait in gpu.synchronisations][:2] == ["_local_scalar_dense.default", "cpu"]
