@@ -130,7 +130,7 @@ class AgentGuard(Guard):
         self._saved: Saved | None = None  # until the first update after a restore
         self._serial = self.since = 0
         self._described: LargeState | None = None  # at the last commit
-        self._inventories = Inventories(self._state, call, agent.world_size == 1, agent.send)
+        self._inventories = Inventories(self._state, call, agent.world_size, agent.send)
         self._check = ResumeCheck(agent.send, agent.rank, call, devices)
         self._observer = Observer(self._state, self._check, watches_modules=self.by_hand)
         self._finite = FiniteWatch(agent.welcome, agent.send, call, modules_of(slots))

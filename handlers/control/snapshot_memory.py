@@ -39,8 +39,11 @@ class Source(Protocol):
 
     def note_moved(self, keys: Sequence[str]) -> None: ...
 
-    def digest(self, key: str) -> str:
-        """The XXH3-128 of all that `copy` would copy."""
+    def checksums(self, keys: Sequence[str]) -> list[str]:
+        """For each piece, the XXH3-128 of all that `copy` would copy."""
+
+    def checksum_of_copy(self, key: str, copy: memoryview) -> str:
+        """The same of what it has copied, for a piece that `checksums` will be asked about."""
 
     def announce(self, keys: Sequence[str]) -> None:
         """Send the agent the digests of these pieces."""
@@ -109,7 +112,9 @@ class CommonMemory:
         # If a piece has another size than it had, the places here are not those that the other side goes by.
         fitting = sizes if places == self._places else {}
         wanted = [key for key, nbytes in fitting.items() if key in still and nbytes >= LEAST_COMMON_BYTES]
-        source.note_moved(moved := [key for key in wanted if key in held and source.digest(key) != held[key]])
+        kept = [key for key in wanted if key in held]
+        moved = [key for key, found in zip(kept, source.checksums(kept), strict=True) if found != held[key]]
+        source.note_moved(moved)
         common, still = set(wanted).difference(moved), still.difference(moved)
 
         self._digests[side] = digests = {}
@@ -121,7 +126,10 @@ class CommonMemory:
                 digest = held[key]
             else:
                 source.copy(key, target := memories[is_common][start : start + nbytes])
-                digest = xxhash.xxh3_128_hexdigest(target) if key in still else ""
+                if is_common:
+                    digest = source.checksum_of_copy(key, target)
+                else:
+                    digest = xxhash.xxh3_128_hexdigest(target) if key in still else ""
             if is_common:
                 digests[key] = digest
             stored.append(Stored(key, source.strides(key), start, start, int(is_common), digest))

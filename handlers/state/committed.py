@@ -49,10 +49,15 @@ class CommittedState:
     def note_moved(self, keys: Sequence[str]) -> None:
         self._stillness.note_moved(keys)
 
-    def digest(self, key: str) -> str:
-        return self._inventories.known(key) or self._state.large.digest(key)
+    def checksums(self, keys: Sequence[str]) -> list[str]:
+        self._inventories.read_on_devices(keys)
+        return [self._inventories.known(key) or self._state.large.checksum(key) for key in keys]
+
+    def checksum_of_copy(self, key: str, copy: memoryview) -> str:
+        return self._state.large.checksum(key, copy)
 
     def announce(self, keys: Sequence[str]) -> None:
+        self._inventories.read_on_devices(keys)
         self._inventories.digest(self._serial, keys)
 
     def copy(self, key: str, target: memoryview) -> None:
@@ -73,7 +78,7 @@ class CommittedState:
             return [Item(large.by_key[key], large.strides(key), key in still) for key in keys]
 
         def digest(piece: m.Piece) -> str:
-            return self._inventories.known(piece.key) or large.checked_digest(piece, scratch)
+            return self._inventories.known(piece.key) or large.checked_checksum(piece, scratch)
 
         if not order.held:
             heritage = Heritage(folder, order.basis, storage)
@@ -89,9 +94,9 @@ class _Aside(CommittedState):
         vars(self).update(vars(state))
         self._is_clean, self._scratch = is_clean, memoryview(bytearray(BLOCK_BYTES))
 
-    def digest(self, key: str) -> str:
-        large = self._state.large
-        return self._inventories.known(key) or large.checked_digest(large.by_key[key], self._scratch)
+    def checksums(self, keys: Sequence[str]) -> list[str]:
+        large, known = self._state.large, self._inventories.known
+        return [known(key) or large.checked_checksum(large.by_key[key], self._scratch) for key in keys]
 
     def announce(self, keys: Sequence[str]) -> None:
         self._inventories.digest(self._serial, keys, self._is_clean)

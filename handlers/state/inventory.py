@@ -5,7 +5,7 @@ from __future__ import annotations
 import operator
 import weakref
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,11 +26,15 @@ _SENT = 16  # the hexadecimal digits of a digest that the agent gets
 
 
 class Inventories:
-    """Sends the agent digests: at commits 1, 2, 4, 8 and so on, and when a tensor first appears or first changes."""
+    """Sends the agent digests: at commits 1, 2, 4, 8 and so on, and when a tensor first appears or first changes.
 
-    def __init__(self, state: State, call: int, alone: bool, send: Callable[[m.Message], None]) -> None:
+    A piece that can have no replica is digested only on request.
+    """
+
+    def __init__(self, state: State, call: int, world_size: int, send: Callable[[m.Message], None]) -> None:
         self.serial = 0  # of the latest inventory that lists the pieces
-        self._state, self._call, self._alone, self._send = state, call, alone, send
+        self._state, self._call, self._alone, self._send = state, call, world_size == 1, send
+        self._world_size, self._unshared = world_size, frozenset[str]()
         self._commits, self._next_round = 0, 1
         self._large: LargeState | None = None
         self._moves = 0
@@ -62,9 +66,11 @@ class Inventories:
         if relisted:
             known = set(before.pieces if before else ())
             self._young = [piece.key for piece in large.pieces if piece not in known]
-            self._digests = {piece.key: self._digests[piece.key] for piece in large.pieces if piece in known}
+            kept = {piece.key for piece in large.pieces if piece in known}
+            self._digests = {key: digest for key, digest in self._digests.items() if key in kept}
+            self._unshared = large.unshared(self._world_size)
             self._changed &= self._digests.keys()
-            due = [key for key in due if key in self._digests] + self._young
+            due = [key for key in due if key in kept] + self._young
         if is_round := self._commits == self._next_round:
             self._next_round *= 10 if self._alone else 2
             due = [piece.key for piece in large.pieces]
@@ -74,7 +80,9 @@ class Inventories:
             self._layout = self._survey(large)
         if written := self._first_written():
             due = [*due, *written]
-        self._fresh = {key: large.digest(key) for key in (*due, *self._layout.watched)}
+        due = [key for key in due if key not in self._unshared]
+        taken = large.device_digests(due) if due else {}
+        self._fresh = {key: taken.get(key) or large.digest(key) for key in (*due, *self._layout.watched)}
         if due or relisted or is_round or self._layout is not layout:
             self._describe(serial, due, whole=relisted or is_round or self._layout is not layout)
             self._note_still(set(due) - set(written), written)
@@ -87,7 +95,7 @@ class Inventories:
     def digest(self, serial: int, keys: Collection[str], is_clean: Callable[[], bool] = lambda: True) -> None:
         """Send digests of these pieces as of commit `serial`, which is the last. Raises ChangedError if it is not."""
         large, fresh, found = self._state.large, self._fresh, dict[str, str]()
-        for key in filter(self._digests.__contains__, keys):
+        for key in filter(large.by_key.__contains__, keys):
             found[key] = fresh.get(key) or large.digest(key)
             note_moved(large.by_key[key].nbytes)
         if not is_clean() or fresh is not self._fresh:
@@ -95,9 +103,14 @@ class Inventories:
         fresh.update(found)  # in place: should a commit come even now, they must not pass for its own
         self._describe(serial, list(found), whole=False)
 
+    def read_on_devices(self, keys: Iterable[str]) -> None:
+        """Spare `digest` and `known` the copies of these pieces to the host. For the training thread, in a commit."""
+        large, fresh = self._state.large, self._fresh
+        fresh.update(large.device_digests(key for key in keys if key in large.by_key and key not in fresh))
+
     def known(self, key: str) -> str | None:
-        """The piece's digest, if it has been read since the last commit began."""
-        return self._fresh.get(key)
+        """The piece's checksum, if that follows from what has been read since the last commit began."""
+        return self._state.large.checksum_for(key, self._fresh[key]) if key in self._fresh else None
 
     def changed(self) -> str | None:
         """The key of a watched piece that is no longer what the last commit saw."""

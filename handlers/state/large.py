@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import re
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 import xxhash
@@ -20,6 +21,7 @@ from safelaunch.transfer import note_moved
 
 from ..torch_adapter import is_dtensor, local_offsets, local_part, version_of
 from .devices import Devices
+from .digests import Digests
 from .shard_offsets import plain_offsets
 
 SAMPLE_BYTES = 16
@@ -62,6 +64,15 @@ class Held:
     # Weights and optimizer tensors must be finite. A buffer may be a mask, and DDP rewrites it with the same values.
     kind: Literal["weight", "optimizer", "buffer", "other"]
     share: FlatShare | None = None
+
+
+def _parts(item: Held) -> int:
+    """Into how many different pieces the tensor is cut, if each rank that has a piece has another."""
+    tensor: Any = item.tensor
+    if not is_dtensor(tensor):
+        return item.share.parts if item.share is not None else 1
+    cuts = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(ranks for ranks, placement in cuts if not (placement.is_replicate() or placement.is_partial()))
 
 
 def is_raw(tensor: torch.Tensor) -> bool:
@@ -124,8 +135,8 @@ class Windows:
 
 
 class LargeState:
-    def __init__(self, held: Sequence[Held], devices: Devices) -> None:
-        self._devices = devices
+    def __init__(self, held: Sequence[Held], devices: Devices, digests: Digests) -> None:
+        self._devices, self._digester = devices, digests
         first: dict[int, Held] = {}
         aliases: dict[str, list[str]] = {}
         for item in sorted(held, key=lambda item: str(item.tensor.device)):
@@ -229,7 +240,34 @@ class LargeState:
         return self._held[key].kind == "buffer" and self.digests.get(key) == self.digest(key)
 
     def digest(self, key: str) -> str:
-        return self._devices.digest(self._source(key), wide=True)
+        """For any thread: it launches no kernel."""
+        if not self._by_leaves():
+            return self.checksum(key)
+        item = self._held[key]
+        may_be_still = item.kind != "optimizer" and not item.tensor.requires_grad  # then a writer wants its checksum
+        return self._digester.on_host(key, self._devices.memories(self._source(key)), may_be_still)[0]
+
+    def device_digests(self, keys: Iterable[str]) -> dict[str, str]:
+        """The `digest` of those pieces that need not come to the host for it. For the training thread."""
+        return self._digester.on_devices({key: self._source(key) for key in keys}) if self._by_leaves() else {}
+
+    def checksum(self, key: str, copy: memoryview | None = None) -> str:
+        """The XXH3-128 of a piece, or of a copy of it."""
+        if self._by_leaves():
+            blocks = self._devices.memories(self._source(key)) if copy is None else (copy,)
+            return self._digester.on_host(key, blocks, with_checksum=True)[1]
+        return self._devices.digest(self._source(key), wide=True) if copy is None else xxhash.xxh3_128_hexdigest(copy)
+
+    def checksum_for(self, key: str, digest: str) -> str | None:
+        return self._digester.checksum_for(key, digest)
+
+    def _by_leaves(self) -> bool:
+        return self._digester.by_leaves(self._local.values())
+
+    def unshared(self, world_size: int) -> frozenset[str]:
+        """The pieces whose digests nothing compares. A buffer's tells whether it was rewritten with the same values."""
+        held = (item for item in self._held.values() if item.kind != "buffer")
+        return frozenset(item.key for item in held if _parts(item) >= world_size)
 
     def marks(self) -> dict[str, object]:
         """For each piece, its sample at the last `stamp`, with a weight's version. DDP moves those of buffers."""
@@ -275,8 +313,8 @@ class LargeState:
         if sample != self._samples[at : at + piece.sampled]:
             raise ChangedError(piece.key)
 
-    def checked_digest(self, piece: Piece, scratch: memoryview) -> str:
-        """`digest`, for a writer."""
+    def checked_checksum(self, piece: Piece, scratch: memoryview) -> str:
+        """`checksum`, for a writer."""
         digest = xxhash.xxh3_128()
         with contextlib.closing(self.checked_blocks(piece, scratch, to_write=False)) as blocks:
             for block in blocks:

@@ -30,6 +30,7 @@ from ..slots.slot_making import make_slots
 from ..startup.seeding import seed_generators
 from . import generators
 from .devices import Devices
+from .digests import Digests
 from .large import LargeState, Windows
 from .oddities import Infinities, Resolved
 from .slow_state import TimedCapture
@@ -42,12 +43,12 @@ _NEVER_LEFT_OUT = {ModuleSlot.kind, FlatSlot.kind, OptimizerSlot.kind, LoaderSlo
 class State:
     def __init__(self, slots: list[Slot], devices: Devices) -> None:
         self.slots = slots
-        self._devices = devices
+        self._devices, self._digests = devices, Digests(devices)
         self._with_own = [slot for slot in slots if type(slot).capture_own is not Slot.capture_own]
         self._with_caveats = [slot for slot in slots if type(slot).caveat is not Slot.caveat]
         self._large_lists: list[Any] = [None] * len(slots)
         self._buffer_lists: list[Any] = [None] * len(slots)
-        self.large = LargeState([], devices)
+        self.large = LargeState([], devices, self._digests)
         self._buffers = Windows([], devices, None)
         self._table = b"[]"
         # State that may refer to weights and buffers comes after their owners have looked for new ones.
@@ -109,7 +110,7 @@ class State:
         tensors = self._resolved.stand_ins([item.tensor for item in held])
         if self._resolved.pairs:
             held = [replace(item, tensor=tensor) for item, tensor in zip(held, tensors, strict=True)]
-        self.large = LargeState(held, self._devices)
+        self.large = LargeState(held, self._devices, self._digests)
 
     def _aim_at_buffers(self) -> None:
         buffers = sorted((item for slot in self.slots for item in slot.buffers), key=lambda item: str(item[1].device))
