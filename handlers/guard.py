@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -35,16 +36,21 @@ from .resume.resume_check import ResumeCheck
 from .settings.review import SETTINGS, Review
 from .slots.base import Slot
 from .slots.optimizer_slot import OptimizerSlot
+from .state import graphs
 from .state.committed import CommittedState
 from .state.devices import Devices
 from .state.finite_watch import FiniteWatch
 from .state.inventory import Inventories
 from .state.large import ChangedError, LargeState
-from .state.protected import State, make_slots
+from .state.protected import Parts, State, make_slots
+from .state.settling import OpenCommit
 from .state.trial import try_restoring
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _REPLACED = "this guard was replaced by a later call of protect(); pass all objects to one call"
+_CAPTURED = "commit() was called while a CUDA graph was being captured; call it after each replay()"
+_SETTLING_SECONDS = 5.0  # that a rank which has failed gives its device, to finish the last commit
+WAIT_VARIABLE = "SAFELAUNCH_WAIT_AT_COMMIT"
 _FETCHED = 32  # this far above a loader's bit in `broken_off`, another says that it had given one more batch
 
 
@@ -136,6 +142,9 @@ class AgentGuard(Guard):
         self._finite = FiniteWatch(agent.welcome, agent.send, call, modules_of(slots))
         self._loops = TrainingLoops(sys._getframe())
         self._broken_off = 0
+        self._marking = threading.RLock()  # the end of a loader's loop, which marks, may come in a garbage collection
+        self._waits = os.environ.get(WAIT_VARIABLE, "0") not in ("", "0")
+        self._has_seen_update = self._has_hidden_updates = False
         self._committed_at = time.monotonic()
         self._skip: LoaderSkip | None = None
         if begun.skip_batches and self.by_hand and not self._loaders:
@@ -160,8 +169,10 @@ class AgentGuard(Guard):
         for number, loader in enumerate(self._loaders):
             loader.report_to(_LoaderEvents(self, self._observer, 1 << number))
         self._begin_update_untraced = torch.compiler.disable(self._begin_update)
+        self._become_dirty_untraced = torch.compiler.disable(self._become_dirty)
         hook = self._before_optimizer_step
         self._hooks = [s.target.register_step_pre_hook(hook) for s in slots if isinstance(s, OptimizerSlot)]
+        graphs.before_replay(self._before_replay)
 
         self._mark(self._serial)
         agent.hold(self, self._serial, self._step)
@@ -219,7 +230,16 @@ class AgentGuard(Guard):
     def testify(self) -> None:
         self._check.testify()
 
+    def settle(self) -> None:
+        """Wait until the last commit counts."""
+        self._devices.settler.finish()
+
+    def allow_settling(self) -> None:
+        """Before a failure is reported: the agent does not wait for a rank that has failed."""
+        self._devices.settler.allow(_SETTLING_SECONDS)
+
     def note_error(self, error: BaseException) -> None:
+        self.allow_settling()
         if self._broken_off and any(loader.was_dropped_by(error) for loader in self._loaders):
             self._broken_off = 0
             self._check.note_break(0)
@@ -229,7 +249,10 @@ class AgentGuard(Guard):
         return not (self._check.has_seen or self._agent.gate.updating) and self._loops.exclude(error)
 
     def _mark(self, began: int) -> None:
-        self._agent.journal.mark(self.call, self._serial, self._step, began, self._broken_off)
+        with self._marking:
+            gate = self._agent.gate
+            if gate.updating or not gate.settling:  # or else it would tell of a commit that does not count yet
+                self._agent.journal.mark(self.call, self._serial, self._step, began, self._broken_off)
 
     def note_break(self, bit: int, fetched: bool) -> None:
         """The script has broken out of its loop over the loader that has this bit."""
@@ -262,7 +285,21 @@ class AgentGuard(Guard):
 
         return gated
 
+    def _before_replay(self, holds_update: bool) -> None:
+        # A step that was compiled, or captured before we could look, runs no hook that would tell which graph has it.
+        if holds_update:
+            self._begin_update_untraced()
+        elif self._has_hidden_updates and not self._has_seen_update and not self._devices.is_capturing():
+            self._become_dirty_untraced()
+
     def _begin_update(self) -> None:
+        self._has_seen_update = True
+        if self._devices.is_capturing():
+            graphs.note_update()
+        else:
+            self._become_dirty()
+
+    def _become_dirty(self) -> None:
         if self._agent.gate.updating:
             return
         if self._agent.holder is not self:
@@ -288,8 +325,11 @@ class AgentGuard(Guard):
     def _commit(self, step: int, goes_on: bool | None) -> None:
         """`goes_on` says whether the training does. None: only a framework would know."""
         untouched = step == self._step and not self._agent.gate.updating
-        self._begin_update()
-        self._devices.drain()
+        if self._devices.is_capturing():
+            raise RuntimeError(_CAPTURED)
+        if not self._agent.gate.updating:
+            self._become_dirty()
+            self._has_hidden_updates = self.by_hand and bool(self._hooks) and not self._gatherers
         untouched = untouched and self.why_dirty() is None
         self._observer.before_commit()
         for loader in self._loaders:
@@ -299,24 +339,42 @@ class AgentGuard(Guard):
             self._skip = None
         notes = {"call": self._about, "goes on": goes_on, "loops": self._loops.spans, **self._observer.notes()}
         notes[SETTINGS] = self._settings.record
+        if (reads := self._devices.begin_commit()) is None:
+            self._commit_now(self._state.capture(notes), step, untouched)
+            return
+        complete = self._state.capture_late(notes, reads)
+        if self._must_wait(step):
+            self._devices.end_commit()()
+            self._commit_now(complete(), step, untouched)
+        else:
+            self._commit_late(complete, step, untouched)
+
+    def _must_wait(self, step: int) -> bool:
+        """Whether this commit has work that needs the device's values, and that only the training thread can do."""
+        is_copied = step > self._step and self._agent.copier.is_due(self.call, self._step, step)
+        return is_copied or self._waits or not self._finite.only_warns or rehearsal.current is not None
+
+    def _count(self, step: int, untouched: bool) -> Callable[[Parts], bytes]:
+        """Go on to the next serial. Returns what packs its record."""
         serial, now = self._serial + 1, time.monotonic()
-        caveats, own, shared, table, buffers, samples = self._state.capture(notes)
-        if step > self._step:
-            copied = self._agent.copier.wanted(self._step, step)
-            self._finite.check(self._state.large, samples, step, copied, self.batches_used)
-        samples += self._inventories.commit(serial)
+        evidence = self._inventories.commit(serial)
+        head = self.call, serial, step, self._inventories.serial, now - self._committed_at
         untouched, self._described = untouched and self._state.large is self._described, self._state.large
-        parts = caveats, own, shared, table, buffers, samples
-        record = Record(self.call, serial, step, self._inventories.serial, now - self._committed_at, *parts).pack()
-        self._agent.journal.append(record)
-        before = self._step
         self._serial, self._step, self._committed_at, self._broken_off = serial, step, now, 0
         self.since = self.since if untouched else serial
         self._committed.note_commit(serial, step)
+        return lambda parts: Record(*head, *parts[:-1], parts[-1] + evidence).pack()
+
+    def _commit_now(self, parts: Parts, step: int, untouched: bool) -> None:
+        before, copier = self._step, self._agent.copier
+        if step > before:
+            self._finite.check(self._state.large, parts[-1], step, copier.wanted(before, step), self.batches_used)
+        record, serial = self._count(step, untouched)(parts), self._serial
+        self._agent.journal.append(record)
         self._mark(serial)
         # Inside the gate, so that a census waits for the copy, which may be the last that this step gets.
-        if is_copied := step > before and self._agent.copier.wanted(before, step):
-            is_copied = self._agent.copier.at_commit(self.call, before, step, record)
+        if is_copied := step > before and copier.wanted(before, step):
+            is_copied = copier.at_commit(self.call, before, step, record)
         self._observer.committed(serial, step, is_copied)
         self._agent.gate.leave(serial)
         self._agent.update_census()
@@ -325,9 +383,29 @@ class AgentGuard(Guard):
         if rehearsal.current is not None and step > before:
             rehearsal.current.committed(self._state.slots, step, by_hand=self.by_hand)
 
+    def _commit_late(self, complete: Callable[[], Parts], step: int, untouched: bool) -> None:
+        """The training thread runs on. It settles the commit at its next update, unless another thread has by then."""
+        is_step, pack = step > self._step, self._count(step, untouched)
+        serial, large = self._serial, self._state.large
+
+        def close() -> None:
+            parts = complete()
+            if is_step:
+                self._finite.check(large, parts[-1], step, False, None)
+            self._agent.journal.append(pack(parts))
+            with self._marking:
+                self._agent.gate.leave(serial)
+                self._mark(serial)
+
+        self._observer.committed(serial, step, False)
+        wait = self._devices.end_commit()
+        self._agent.gate.hand_over()
+        self._devices.settler.add(OpenCommit(wait, close, self._agent.update_census))
+
     def _save(self, keep: bool) -> None:
         if self._agent.holder is not self:
             raise RuntimeError(_REPLACED)
+        self.settle()
         if self._agent.gate.updating:
             raise RuntimeError(
                 f"save() was called in the middle of an update, which has overwritten the state of step {self._step}; "
@@ -341,6 +419,8 @@ class AgentGuard(Guard):
     def why_dirty(self) -> str | None:
         if self._described is None:
             return "had committed no step"
+        if self._agent.gate.settling and not self._agent.gate.updating:
+            return "had an update that its device had not finished"
         try:
             key = self._state.changed() or self._inventories.changed()
         except RuntimeError as error:
@@ -373,6 +453,8 @@ class AgentGuard(Guard):
     def detach(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        graphs.before_replay(None)
+        self._devices.settler.close()
         self._observer.close()
         self._agent.copier.follow(None)
         if self._skip is not None:

@@ -10,7 +10,7 @@ import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterable
-from types import FrameType
+from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from safelaunch.checkpoint import plain_key
@@ -58,6 +58,32 @@ def local_offsets(tensor: Any) -> tuple[int, ...]:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
     return tuple(compute_local_shape_and_global_offset(tensor.shape, tensor.device_mesh, tensor.placements)[1])
+
+
+def tensor_over(address: int, nbytes: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """A flat tensor over memory that it does not own."""
+    import torch
+
+    storage = torch._C._construct_storage_from_data_pointer(address, device, nbytes)
+    return torch.empty(0, dtype=dtype, device=device).set_(storage, 0, (nbytes // dtype.itemsize,), (1,))
+
+
+def scaler_state(scaler: Any, read: Callable[[torch.Tensor], Any]) -> dict[str, Any] | None:
+    """The `state_dict` of torch's own gradient scaler, with `read` in place of `.item()`. None for anything else."""
+    original = sys.modules["torch"].amp.GradScaler
+    names = "state_dict", "get_scale", "_get_growth_tracker"
+    if not isinstance(scaler, original) or any(
+        getattr(getattr(scaler, name, None), "__func__", None) is not getattr(original, name, ...) for name in names
+    ):
+        return None
+    try:
+        scale, tracker = scaler._scale, scaler._growth_tracker
+        if scale is None or tracker is None:
+            return None
+        readers = {"get_scale": lambda: read(scale), "_get_growth_tracker": lambda: read(tracker)}
+        return dict(original.state_dict(SimpleNamespace(**vars(scaler), **readers)))
+    except AttributeError:
+        return None
 
 
 def unwrap_module(module: torch.nn.Module) -> torch.nn.Module:

@@ -16,6 +16,7 @@ import torch
 from .tensors import dtype_name, from_bytes, host_memory
 
 Resolve = Callable[[int, str], torch.Tensor]
+Read = Callable[[torch.Tensor], "bytes | None"]
 Link = tuple[str, bool]  # the key of a weight or buffer, and whether a tensor is that very object or a view of it
 
 _PARAMETER, _TRAINED = 1, 2  # the bits of a tensor's role
@@ -51,10 +52,10 @@ def _load_protected(name: str) -> object:
 
 class _Pickler(pickle.Pickler):
     def __init__(
-        self, file: io.BytesIO, is_large: Callable[[torch.Tensor], bool], neighbours: Neighbours | None
+        self, file: io.BytesIO, is_large: Callable[[torch.Tensor], bool], neighbours: Neighbours | None, read: Read
     ) -> None:
         super().__init__(file, protocol=5)
-        self._is_large, self._neighbours = is_large, neighbours
+        self._is_large, self._neighbours, self._read = is_large, neighbours, read
         self.large: list[torch.Tensor] = []
 
     def reducer_override(self, value: Any) -> Any:
@@ -68,9 +69,10 @@ class _Pickler(pickle.Pickler):
             return _load_large, (len(self.large) - 1, value.device.type, *self._ties(value))
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_quantized:
             return NotImplemented
-        host = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
-        data = bytes(host_memory(host))
-        return _load_small, (data, dtype_name(host.dtype), tuple(host.shape), value.device.type, *self._ties(value))
+        if (data := self._read(value)) is None:
+            host = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
+            data = bytes(host_memory(host))
+        return _load_small, (data, dtype_name(value.dtype), tuple(value.shape), value.device.type, *self._ties(value))
 
     def _ties(self, tensor: torch.Tensor) -> tuple[Any, ...]:
         role = _PARAMETER * isinstance(tensor, torch.nn.Parameter) + _TRAINED * (
@@ -119,8 +121,12 @@ class _Unpickler(pickle.Unpickler):
 
 
 def dumps(
-    state: Any, is_large: Callable[[torch.Tensor], bool], neighbours: Neighbours | None = None
+    state: Any,
+    is_large: Callable[[torch.Tensor], bool],
+    neighbours: Neighbours | None = None,
+    read: Read = lambda _: None,
 ) -> tuple[bytes, list[torch.Tensor]]:
+    """`read` may supply what is pickled for a small tensor's bytes."""
     try:
         marshal.dumps(state)  # the quickest way to learn that it holds built-in types only
     except ValueError:
@@ -128,7 +134,7 @@ def dumps(
     else:
         return pickle.dumps(state, 5), []
     file = io.BytesIO()
-    pickler = _Pickler(file, is_large, neighbours)
+    pickler = _Pickler(file, is_large, neighbours, read)
     pickler.dump(state)
     return file.getvalue(), pickler.large
 

@@ -81,6 +81,12 @@ class Copier:
     def wanted(self, before: int, step: int) -> bool:
         return self._order is not None or (bool(self._every) and self._due(before, step) is not None)
 
+    def is_due(self, call: int, before: int, step: int) -> bool:
+        """Whether `at_commit` has work to do. An order may come many steps ahead."""
+        order = self._order
+        is_reached = order is not None and (order[0].call, order[0].step) <= (call, step)
+        return is_reached or self._due(before, step) is not None
+
     def _due(self, before: int, step: int) -> int | None:
         return max((due for every in self._every if (due := step // every * every) > before), default=None)
 

@@ -9,12 +9,13 @@ import threading
 class Gate:
     """The training thread enters for an update and leaves at the commit. The control thread closes and opens.
 
-    Once the gate is closed and `updating` is false, the state stays that of commit `serial`.
+    On a device a commit returns before the update is done. The rank is then `settling`, until another thread leaves
+    for it. Once the gate is closed and the rank is neither, the state stays that of commit `serial`.
     """
 
     def __init__(self) -> None:
         self.serial = 0
-        self.updating = False
+        self.updating = self.settling = False
         self._limit = math.inf
         self._lock = threading.Lock()
         self._changed = threading.Condition(self._lock)
@@ -32,9 +33,14 @@ class Gate:
             self.updating = True
         return True
 
+    def hand_over(self) -> None:
+        """The training thread has committed, and goes on. It must not enter again before the commit is settled."""
+        with self._lock:
+            self.updating, self.settling = False, True
+
     def leave(self, serial: int) -> None:
         with self._lock:
-            self.serial, self.updating = serial, False
+            self.serial, self.updating, self.settling = serial, False, False
 
     def close(self) -> None:
         self.allow(-1)
@@ -49,4 +55,4 @@ class Gate:
 
     def position(self) -> tuple[int, bool]:
         with self._lock:
-            return self.serial, self.updating
+            return self.serial, self.updating or self.settling

@@ -92,6 +92,8 @@ class Protection:
     def finish(self) -> None:
         """Let the agent save the protected state one last time, and drop it."""
         if self.holder is not None:
+            if not self._end.failed:
+                self.holder.settle()
             self._end.ask(m.Finished(self.holder.call, self.gate.serial))
             self.holder.detach()
             if self._deferral is not None:

@@ -19,18 +19,29 @@ from .trail import LoaderCall
 _SAMPLED, _TENSORS, _COMPARED = 16, 8, 16
 
 
+def _to_host(sample: torch.Tensor) -> tuple[torch.Tensor, Any]:
+    """A copy on the host. From a GPU it is only queued, and comes with the event that tells when it is there."""
+    if not sample.is_cuda:
+        return sample.to("cpu", copy=True), None
+    return sample.contiguous().to("cpu", non_blocking=True), torch.cuda.current_stream(sample.device).record_event()
+
+
 class Likeness:
     """Enough of a tensor to know it again, after a copy to another device or type."""
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self._storage, self._offset = weakref.ref(tensor.untyped_storage()), tensor.storage_offset()
         self._size = tensor.numel()
-        self._sample = tensor.detach().reshape(-1)[:: max(1, self._size // _SAMPLED)][:_SAMPLED].to("cpu", copy=True)
+        sample = tensor.detach().reshape(-1)[:: max(1, self._size // _SAMPLED)][:_SAMPLED]
+        self._sample, self.arrival = _to_host(sample)
 
     def is_source_of(self, other: Likeness) -> bool:
-        storage = self._storage()
-        if storage is not None and storage is other._storage() and 0 <= other._offset - self._offset < self._size:
+        # Python gives all who ask the same weak reference to an object, so this holds after the memory has been freed.
+        if self._storage is other._storage and 0 <= other._offset - self._offset < self._size:
             return True
+        for event in (self.arrival, other.arrival):
+            if event is not None and not event.query():
+                event.synchronize()
         alike = self._size == other._size and self._sample.is_complex() == other._sample.is_complex()
         return alike and torch.equal(self._sample.to(other._sample.dtype), other._sample)
 
@@ -76,6 +87,7 @@ class Lookahead:
         self._calls = 0  # of the model, in this step
         self._seen: set[LoaderCall] = set()  # the batches that it got
         self._known_of = 0  # how many had been fetched when it last got one
+        self._unmatched: list[tuple[list[Likeness], Sequence[LoaderCall], bool]] = []  # calls with inputs on a GPU
         self._is_outrun = False  # it has since been called after another fetch, perhaps with that batch altered
 
     def begin_iteration(self) -> None:
@@ -84,9 +96,17 @@ class Lookahead:
 
     def see(self, inputs: Any, batches: Sequence[LoaderCall], is_call: bool = True) -> None:
         self._calls += is_call
+        inputs = likenesses(inputs)
+        # To compare now would be to wait for the device. At the commit, the gate has done that.
+        if self._unmatched or any(given.arrival is not None for given in inputs):
+            self._unmatched.append((inputs, tuple(batches), is_call))
+        else:
+            self._match(inputs, batches, is_call)
+
+    def _match(self, inputs: Sequence[Likeness], batches: Sequence[LoaderCall], is_call: bool) -> None:
         passed = len(self._seen)  # a step may fetch a whole epoch, so only the likely ones are compared
         likely = {*batches[max(0, passed - 1) : passed + _COMPARED], *batches[-_COMPARED:]}
-        for given in likenesses(inputs):
+        for given in inputs:
             sources = [batch for batch in likely if any(own.is_source_of(given) for own in batch.note or ())]
             if len(sources) == 1:
                 self._seen.update(sources)
@@ -95,6 +115,9 @@ class Lookahead:
 
     def unused(self, step: StepFetches, batches: Sequence[LoaderCall]) -> int:
         """At a commit: how many of the last `batches` the script has not used yet."""
+        unmatched, self._unmatched = self._unmatched, []
+        for call in unmatched:
+            self._match(*call)
         pace, total, calls = self.pace, len(batches), max(1, self._calls)
         proven = next((number for number, batch in enumerate(reversed(batches)) if batch in self._seen), None)
         if proven and self._is_outrun and not step.threaded:

@@ -24,7 +24,7 @@ from .. import torch_adapter
 from ..control import link
 from ..data import loader_workers
 from ..drill import rehearsal
-from ..state import binding
+from ..state import binding, graphs
 from . import faults
 
 _exit = os._exit
@@ -36,6 +36,7 @@ def install() -> None:
     os._exit = _exit_and_tell
     atexit.register(_stop_pulse)  # after the script's own exit handlers, which can hang too
     binding.install()
+    graphs.install()
     loader_workers.install()
     torch_adapter.use_error_handler(_error_handler)
     torch_adapter.on_collective_entry(note_handled_exception)
@@ -86,6 +87,11 @@ def run(script: Callable[[], object]) -> None:
 
 def finish() -> None:
     if (agent := link.current()) is not None and not agent.end.failed:
+        try:
+            if (holder := agent.protection.holder) is not None:
+                holder.settle()
+        except Exception as error:  # of the last step, which its device finished after the script
+            fail(error)
         agent.protection.finish()
         atexit.register(_end)  # the first to run, and only once the script's other threads have ended
 
@@ -165,6 +171,8 @@ def _error_handler() -> Any:
 def _exit_and_tell(status: int) -> NoReturn:
     try:
         if status & 0xFF and (agent := link.current()) is not None:
+            if (holder := agent.protection.holder) is not None:
+                holder.allow_settling()
             behind = sys.exc_info()[1]
             if behind is not None and faults.is_failure(behind):
                 agent.end.fail(m.Failed(faults.describe(behind)))

@@ -59,6 +59,7 @@ class FrameworkGuard(AgentGuard):
 
     def _save(self, keep: bool) -> None:
         """A script's hooks run before the framework commits what they see, so then it is that commit which is saved."""
+        self.settle()
         if self._agent.gate.updating or self._has_stepped() or (self._described is not None and self.why_dirty()):
             self._owed_saves.append(keep)
         else:

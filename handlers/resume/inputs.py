@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from .. import torch_adapter
+from ..state import graphs
 
 _SEQUENCES, _MAPPINGS = (list, tuple), (dict, Mapping)  # a `dict` is known without the slow abstract check
 _MOST_ITEMS = 256  # every step pays for the look
@@ -38,7 +39,8 @@ def is_plain(tensor: torch.Tensor) -> bool:
 class Inputs:
     """Calls `listener(inputs)` at a step's first call of a protected module that computes gradients.
 
-    While the listener returns True, it is also told of that module's next calls. Calls in compiled code are not seen.
+    While the listener returns True, it is also told of that module's next calls. Calls in compiled code are not seen,
+    nor those that a graph captures.
     """
 
     def __init__(self, modules: Iterable[torch.nn.Module], listener: Callable[[Any], bool]) -> None:
@@ -64,7 +66,7 @@ class Inputs:
 
     def _first_call(self, module: torch.nn.Module, args: Any, kwargs: Any) -> None:
         protected = id(module) in self._protected or id(torch_adapter.unwrap_module(module)) in self._protected
-        if protected and (args or kwargs):
+        if protected and (args or kwargs) and not graphs.is_capturing():
             torch_adapter.before_any_module(None)
             if self._tell((args, kwargs)) and not isinstance(module, torch.jit.ScriptModule):
                 _followers[id(module)] = self._tell
@@ -72,7 +74,7 @@ class Inputs:
 
     def _tell(self, inputs: Any) -> bool:
         try:
-            return self._listener(inputs)
+            return not graphs.is_capturing() and self._listener(inputs)
         except Exception:  # as inside `vmap`, where tensors have no memory to look at
             return False
 

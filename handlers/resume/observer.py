@@ -15,6 +15,7 @@ from ..data.gradient_watch import GradientWatch
 from ..data.loader import LoaderSlot
 from ..slots.base import Slot, find_tensors
 from ..slots.value_slot import ValueSlot
+from ..state import graphs
 from ..state.protected import State
 from .inputs import Inputs
 from .resume_check import ResumeCheck
@@ -27,7 +28,8 @@ def modules_of(slots: Sequence[Slot]) -> list[torch.nn.Module]:
 
 
 def watch_gradients(slots: Sequence[Slot]) -> GradientWatch:
-    return GradientWatch(modules_of(slots), [slot.passes for slot in slots if type(slot).passes is not Slot.passes])
+    counts = [slot.passes for slot in slots if type(slot).passes is not Slot.passes]
+    return GradientWatch(modules_of(slots), [*counts, graphs.updates_replayed])
 
 
 class Observer:

@@ -19,7 +19,7 @@ from safelaunch.saved import Saved
 from safelaunch.tensors import dtype_name, is_expanded, overwrite
 
 from ..control.remarks import remark
-from ..state import generators
+from ..state import generators, late
 from ..state.large import FlatShare, Held, box_of, is_large
 from ..torch_adapter import is_dtensor, local_part
 from .peers import Peers, place_of
@@ -179,7 +179,7 @@ class StatefulSlot(Slot):
         self._keys = b"[]"  # as JSON, since hundreds of strings take long to pickle at every step
 
     def state(self) -> Any:
-        return self.target.state_dict()
+        return late.state_of(self.target)
 
     def comparable(self) -> Any:
         return self.state()
@@ -198,7 +198,7 @@ class StatefulSlot(Slot):
         # An object that is its own `state_dict` must be copied, and not named.
         peers = None if self.peers is None or self.peers.name_of(state) else self.peers
         try:
-            self._data, tensors = smallstate.dumps(state, self.is_large, peers)
+            self._data, tensors = smallstate.dumps(state, self.is_large, peers, late.tensor_bytes)
         except (pickle.PicklingError, TypeError, AttributeError, ValueError, NotImplementedError) as error:
             raise TypeError(f"the state of `{self.name}` cannot be pickled: {error}") from error
         if len(tensors) != len(self._held) or not all(map(self._is_held, tensors, self._held)):

@@ -14,6 +14,7 @@ from safelaunch.saved import SPLIT_SETTINGS, Saved, group_settings, load_plain
 from safelaunch.tensors import dtype_named, overwrite
 
 from ..control.remarks import remark
+from ..state import late
 from ..state.large import FlatShare, Held, box_of, is_raw
 from ..torch_adapter import has_own_state_dict, is_dtensor, local_optimizer
 from .base import FULL_SCAN_EVERY, StatefulSlot, is_script_code, load, misfit, same_objects
@@ -144,7 +145,8 @@ class OptimizerSlot(StatefulSlot):
                     self._values, self._some_values = values, self._sample_values()
         # A scheduler changes these between commits, so they are copied, a tensor learning rate too.
         settings = [{**group, "params": None, "param_names": None} for group in groups]
-        captured = self._captured, smallstate.dumps(settings, lambda _: False)[0], self._local is not self.target
+        pickled = smallstate.dumps(settings, lambda _: False, None, late.tensor_bytes)[0]
+        captured = self._captured, pickled, self._local is not self.target
         return *captured, self._layout, self._modes.capture() if self._loose else None
 
     def _follow_members(self) -> None:

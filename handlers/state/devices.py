@@ -1,8 +1,9 @@
 """All that we ask of an accelerator, whose work runs behind the host's.
 
-The rules: a rank waits for its device before it counts as updating, and again before a commit counts. A rescue
-copies on a stream of its own, through pinned memory that was allocated in good times, and launches no kernel, because
-the training stream may be stuck behind a collective that will never end.
+The rules: a rank waits for its device before it counts as updating, which is the one wait of a step. A commit only
+queues its reads, and counts once the device has done them. A rescue copies on a stream of its own, through pinned
+memory that was allocated in good times, and launches no kernel, because the training stream may be stuck behind a
+collective that will never end.
 """
 
 from __future__ import annotations
@@ -20,9 +21,12 @@ from safelaunch.tensors import byte_view, host_memory, is_dense
 from .. import torch_adapter
 from ..control.remarks import remark
 from . import driver
+from .late import LateReads
+from .settling import Settler
 
 BLOCK_BYTES = 1 << 20  # on the host: small enough to stay in cache from the finiteness check to the write
 STAGING_BYTES = 1 << 25
+_LANDING_BYTES = 1 << 18
 
 
 class Devices:
@@ -30,6 +34,10 @@ class Devices:
         self._streams: dict[torch.device, Any] = {}
         self._staging: torch.Tensor | None = None
         self._staging_free = threading.Lock()
+        self.settler = Settler(self.beside_capture)
+        self._landing: torch.Tensor | None = None  # pinned: where a commit's reads arrive
+        self._landed = 0
+        self._committing: int | None = None  # the thread, while its update may still be queued
 
     def is_remote(self, tensor: torch.Tensor) -> bool:
         return not tensor.is_cpu
@@ -81,13 +89,66 @@ class Devices:
                 self._staging = self.allocate_pinned(STAGING_BYTES)
 
     def drain(self) -> None:
-        """Wait for the work that this thread has queued, and make sure that no abort released it."""
+        """Wait for this thread's queued work and for the last commit, and make sure that no abort released them."""
         if not self._streams:
             return
         for device in self._streams:
             self.runtime(device).current_stream(device).record_event().synchronize()
+        self.settler.finish()
+        self.refuse_aborted()
+
+    def refuse_aborted(self) -> None:
         if (group := torch_adapter.failed_group()) is not None:
             raise RuntimeError(f"NCCL communicator was aborted in process group {group}; this step is not valid")
+
+    def is_capturing(self) -> bool:
+        """Whether this thread's work goes into a graph. Then it does not run, and nothing may wait for it."""
+        for device in self._streams:
+            if (ask := getattr(self.runtime(device), "is_current_stream_capturing", None)) is not None and ask():
+                return True
+        return False
+
+    def begin_commit(self) -> LateReads | None:
+        """What this commit reads with. None if no state is on a device. The commit before must have been settled."""
+        if not self._streams:
+            return None
+        self._landed, self._committing = 0, threading.get_ident()
+        return LateReads(self.fetch, self.is_prepared_for)
+
+    def end_commit(self) -> Callable[[], None]:
+        """Returns what waits, on any thread, for all that the commit has queued, and raises if an abort released it."""
+        self._committing, events = None, []
+        for device in self._streams:
+            runtime = self.runtime(device)
+            events.append(runtime.Event(blocking=True) if device.type == "cuda" else runtime.Event())  # or it spins
+            events[-1].record(runtime.current_stream(device))
+
+        def wait() -> None:
+            for event in events:
+                if not event.query():
+                    event.synchronize()
+            self.refuse_aborted()
+
+        return wait
+
+    def catch_up(self) -> None:
+        """Before a commit reads on another stream than the training's, where its update may still be queued."""
+        if self._committing == threading.get_ident():
+            self._committing = None
+            self.drain()
+
+    def fetch(self, source: Callable[[], torch.Tensor]) -> torch.Tensor:
+        """Queue a copy of the bytes that `source` makes, behind the update. Returns where they will be."""
+        data = source()
+        if self._landing is None or self._landed + len(data) > len(self._landing):
+            self._landing = self.allocate_pinned(max(_LANDING_BYTES, 2 * (self._landed + len(data))))
+        target = self._landing[self._landed : self._landed + len(data)]
+        self._landed += len(data)
+        self.copy_to_host(target, data)
+        return target
+
+    def is_prepared_for(self, tensor: torch.Tensor) -> bool:
+        return tensor.device in self._streams
 
     def marker(self, tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
         """Returns what tells, without waiting, whether their devices have done the work that is queued by now."""
@@ -95,19 +156,25 @@ class Devices:
             return lambda: True
         remote = {tensor.device for tensor in tensors if self.is_remote(tensor)} & self._streams.keys()
         events = [self.runtime(device).current_stream(device).record_event() for device in remote]
-        return lambda: all(event.query() for event in events)
+
+        def is_reached() -> bool:
+            with self.beside_capture():
+                return all(event.query() for event in events)
+
+        return is_reached
 
     def can_read(self, tensor: torch.Tensor) -> bool:
         """Whether `blocks` can read this tensor with the streams that have been prepared."""
         return not self.is_remote(tensor) or tensor.device in self._streams
 
     def gather(self, views: Sequence[torch.Tensor]) -> bytes:
-        """The bytes of many views on one device, in one kernel. For the training thread."""
+        """The bytes of many views on one device, in one kernel. It waits for the training stream."""
         host = torch.cat(list(views)).cpu()
         return bytes(host_memory(host))
 
     def gather_aside(self, views: Sequence[torch.Tensor]) -> bytes:
         """The same for a rescue. The views are tiny, so all of them fit in the staging memory."""
+        self.catch_up()
         with self._staging_free:
             return bytes(host_memory(self._stage(views)))
 
@@ -125,6 +192,7 @@ class Devices:
             view = byte_view(tensor)
             yield from view.split(BLOCK_BYTES) if len(view) > BLOCK_BYTES else (view,)
         else:
+            self.catch_up()
             for part in byte_view(tensor).split(STAGING_BYTES):
                 with self._staging_free:
                     yield from self._stage([part]).split(BLOCK_BYTES)

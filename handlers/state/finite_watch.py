@@ -13,6 +13,7 @@ from safelaunch import messages as m
 from ..failure import capture
 from ..failure.rewind import DivergedError
 from ..torch_adapter import is_dtensor
+from . import graphs
 from .finiteness import SampleCheck, find_anywhere
 from .large import LargeState
 
@@ -30,6 +31,11 @@ class FiniteWatch:
         self._reported = False
         self._own = _OwnWork(modules) if self._action == "rewind" else None
         self._used: list[int] = []  # in a replay: the batches that had been used, after each step
+
+    @property
+    def only_warns(self) -> bool:
+        """Whether `check` may come after the commit has returned, on another thread."""
+        return self._action == "warn" and self._replay is None
 
     def wants_saved(self, step: int) -> bool:
         """Whether the step after this one was not finite before, so that the job may want to come back here."""
@@ -87,7 +93,8 @@ class _OwnWork:
         self._backward = torch.autograd.backward = backward
 
     def _keep(self, tensor: torch.Tensor) -> None:
-        if type(tensor) is torch.Tensor and tensor.layout == torch.strided and len(self._numbers) < _MOST_KEPT:
+        is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided
+        if is_plain and len(self._numbers) < _MOST_KEPT and not graphs.is_capturing():
             self._numbers.append(tensor.detach().sum())
 
     def is_finite(self) -> bool:

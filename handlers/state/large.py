@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import math
 import re
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +22,8 @@ from safelaunch.transfer import note_moved
 from ..torch_adapter import is_dtensor, local_offsets, local_part, version_of
 from .devices import Devices
 from .digests import Digests
+from .gathering import Gatherer
+from .late import LateReads
 from .shard_offsets import plain_offsets
 
 SAMPLE_BYTES = 16
@@ -112,6 +114,12 @@ class Windows:
         """The windows' bytes, read on the training thread. The tensors must not have moved."""
         return b"".join([self._devices.gather(remote) if remote else b"".join(host) for host, remote in self._groups])
 
+    def read_late(self, reads: LateReads) -> Callable[[], bytes]:
+        """`read` with no wait. Returns what gives the bytes once `reads` have arrived."""
+        groups = zip(self._groups, self._gatherers, strict=True)
+        parts = [reads.read(gatherer) if remote else b"".join(host) for (host, remote), gatherer in groups]
+        return lambda: b"".join([reads.value(part) if isinstance(part, int) else part for part in parts])
+
     def read_aside(self) -> bytes:
         """The same bytes for a rescue, without the training stream. Ask `moved` first."""
         gather = self._devices.gather_aside
@@ -132,6 +140,7 @@ class Windows:
                 else:
                     host.append(host_memory(tensor if dense else byte_view(tensor))[start : start + length])
             self._groups.append((host, remote))
+        self._gatherers = [Gatherer(remote) for _, remote in self._groups]
 
 
 class LargeState:
@@ -202,22 +211,36 @@ class LargeState:
         found.sort(key=lambda key: isinstance(self._held[key].tensor, torch.nn.Parameter))
         return [self.by_key[key] for key in found]
 
-    def stamp(self) -> bytes | None:
-        """Note the present state as the committed one and return its samples. None if `pieces` is out of date."""
+    def stamp(self) -> bool:
+        """Note the present state as the committed one, but for its samples. False if `pieces` is out of date."""
         if self._sharded and any(local_part(whole) is not local for whole, local in self._sharded):
-            return None
+            return False
         if (addresses := list(map(_address_of, self._watched))) != self._addresses:
             self._addresses = addresses
             if any(
                 (piece.sizes, piece.dtype) != (local.shape, dtype_name(local.dtype))
                 for piece, local in zip(self.pieces, self._local.values(), strict=True)
             ):
-                return None
+                return False
             self._windows.aim()
             self.moves += 1
         self.versions = list(map(version_of, self._versioned_tensors))
+        return True
+
+    def sample(self) -> bytes:
+        """Complete a `stamp`, and return its samples."""
         self._samples = self._windows.read()
         return self._samples
+
+    def sample_late(self, reads: LateReads) -> Callable[[], bytes]:
+        """Returns what does the work of `sample` once `reads` have arrived."""
+        samples = self._windows.read_late(reads)
+
+        def sample() -> bytes:
+            self._samples = samples()
+            return self._samples
+
+        return sample
 
     def changed(self, *, values_only: bool = False) -> str | None:
         """The key of a tensor that is no longer what `stamp` saw. Safe while the training stream is stuck."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import operator
 import pickle
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -28,7 +28,7 @@ from ..slots.module_slot import ModuleSlot
 from ..slots.optimizer_slot import OptimizerSlot
 from ..slots.slot_making import make_slots
 from ..startup.seeding import seed_generators
-from . import generators
+from . import generators, late
 from .devices import Devices
 from .digests import Digests
 from .large import LargeState, Windows
@@ -36,6 +36,8 @@ from .oddities import Infinities, Resolved
 from .slow_state import TimedCapture
 
 __all__ = ["State", "make_slots"]
+
+Parts = tuple[bytes, bytes, bytes, bytes, bytes, bytes]  # the last fields of a `Record`
 
 _NEVER_LEFT_OUT = {ModuleSlot.kind, FlatSlot.kind, OptimizerSlot.kind, LoaderSlot.kind}
 
@@ -56,10 +58,27 @@ class State:
         self._capture_slots = TimedCapture(self._owners_first)
         self._infinities, self._resolved, self._resolved_buffers = Infinities(), Resolved(), Resolved()
         self._shared: dict[str, tuple[str, Any]] = {}
+        self._reads: late.LateReads | None = None  # of the placeholders in `_shared`
         self.generators: generators.State = {}  # the global ones, at the last `capture`
 
-    def capture(self, notes: object = None) -> tuple[bytes, bytes, bytes, bytes, bytes, bytes]:
-        """The small state, as the last fields of a `Record`. It also stamps the large state as clean."""
+    def capture(self, notes: object = None) -> Parts:
+        """The small state. It also stamps the large state as clean, and waits for any device."""
+        self._reads = None
+        return *self._capture(notes), self._buffers.read() if any(self._buffer_lists) else b"", self.large.sample()
+
+    def capture_late(self, notes: object, reads: late.LateReads) -> Callable[[], Parts]:
+        """`capture` with no wait. Returns what completes it, on any thread, when the device has done `reads`."""
+        self._reads = reads
+        caveats, own, shared, table = reads.during(lambda: self._capture(notes))
+        buffers, samples = self._buffers.read_late(reads), self.large.sample_late(reads)
+
+        def complete() -> Parts:
+            reads.arrive()
+            return caveats, reads.fill(own), reads.fill(shared), table, buffers(), samples()
+
+        return complete
+
+    def _capture(self, notes: object) -> tuple[bytes, bytes, bytes, bytes]:
         shared = self._shared = self._capture_slots()
         own = {slot.name: state for slot in self._with_own if (state := slot.capture_own()) is not None}
         own[GLOBAL_GENERATORS] = self.generators = generators.global_state()
@@ -71,11 +90,11 @@ class State:
             (self._infinities.masks and self._infinities.review())
             or not all(map(operator.is_, large_lists, self._large_lists))
             or (self._resolved.pairs and not self._resolved.refresh())
-            or (samples := self.large.stamp()) is None
+            or not self.large.stamp()
         ):
             self._large_lists = large_lists
             self._hold_large()
-            samples = self.large.stamp() or b""
+            self.large.stamp()
         buffer_lists = [slot.buffers for slot in self.slots]
         if (
             not all(map(operator.is_, buffer_lists, self._buffer_lists))
@@ -84,8 +103,7 @@ class State:
         ):
             self._buffer_lists = buffer_lists
             self._aim_at_buffers()
-        buffers = self._buffers.read() if any(buffer_lists) else b""
-        return caveats.encode(), pickle.dumps(own, 5), pickle.dumps(shared, 5), self._table, buffers, samples
+        return caveats.encode(), pickle.dumps(own, 5), pickle.dumps(shared, 5), self._table
 
     def own_digests(self) -> dict[str, str]:
         """Digests of this rank's random state, which show where a script keeps the ranks' generators in step."""
@@ -100,7 +118,13 @@ class State:
     def changed_small(self) -> frozenset[str]:
         """The names of the settings and plain data that are no longer those of the last `capture`."""
         slots = [slot for slot in self.slots if slot.kind in (StatefulSlot.kind, OptimizerSlot.kind)]
-        changed = {slot.name for slot in slots if slot.capture() != self._shared[slot.name][1]}
+        self._devices.settler.finish()
+        if (reads := self._reads) is None or not reads.have_arrived:
+            changed = {slot.name for slot in slots if slot.capture() != self._shared[slot.name][1]}
+        else:
+            now = late.as_committed(lambda: tuple(slot.capture() for slot in slots), self._devices.is_prepared_for)
+            then = (reads.fill_all(self._shared[slot.name][1]) for slot in slots)
+            changed = {slot.name for slot, one, other in zip(slots, now, then, strict=True) if one != other}
         return frozenset(changed | ({GLOBAL_GENERATORS} if generators.moved(self.generators) else set()))
 
     @rare_collections()

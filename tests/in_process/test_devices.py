@@ -10,7 +10,6 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from safelaunch.handlers.state import devices
-from safelaunch.launcher.saving.coverage import Uncovered
 
 
 class Queued(torch.optim.Optimizer):
@@ -46,18 +45,20 @@ def training(tmp_path, monkeypatch):
     guard = job.protect(gpu, model=model, optimizer=optimizer)
     optimizer.step()
     guard.commit()
+    guard.settle()
     return job, gpu, model, optimizer, guard
 
 
 def test_a_rank_whose_gradients_never_arrive_stays_clean_and_is_rescued_without_a_kernel(training, tmp_path):
     job, gpu, model, optimizer, _ = training
     gpu.launch(all_reduce := Blocked())
+    allocations = gpu.allocations
     with stuck_in(optimizer.step, all_reduce):
         assert not job.ranks[0].gate.updating
         with Kernels(model.weight) as kernels:
             saved = job.save()
     assert kernels.seen == {"copy_.default"}
-    assert gpu.allocations == 1
+    assert gpu.allocations == allocations
     InProcessJob(tmp_path, saved).protect(
         model=(restored := nn.Linear(50, 50, bias=False)), optimizer=Queued(restored, gpu)
     )
@@ -77,16 +78,6 @@ def test_a_notice_during_the_wait_keeps_the_update_out(training):
         assert (gate.updating, gpu.training.queue) == (False, [])
         gate.allow(2)
     assert gate.updating
-
-
-def test_a_commit_counts_only_when_the_device_has_done_the_update(training):
-    job, gpu, model, optimizer, guard = training
-    optimizer.step()
-    gpu.launch(slow := Blocked())
-    with stuck_in(guard.commit, slow):
-        assert isinstance(job.plan(), Uncovered)
-        assert job.ranks[0].journal.records()[-1].step == 1
-    assert job.plan().step == 2 and model.weight.eq(2).all()
 
 
 def test_gradients_that_an_abort_released_are_never_applied(training, monkeypatch):

@@ -60,7 +60,7 @@ class InProcessRank:
         return self.inventories.sum_up({self.rank: self.journal.records()}).stamped[0].stamps
 
     def standing(self):
-        dirty = "was updating" if self.gate.updating else self.holder.why_dirty()
+        dirty = "was updating" if self.gate.position()[1] else self.holder.why_dirty()
         return Standing(
             self.stamps(),
             range(0) if dirty else range(self.holder.since, self.gate.serial + 1),
@@ -80,7 +80,10 @@ class InProcessJob:
         self.ranks.append(InProcessRank(self, len(self.ranks), self.checkpoint))
         return AgentGuard(make_slots(objects), self.ranks[-1], 0, devices or Devices())
 
-    def plan(self):
+    def plan(self, settles=True):
+        """With `settles` it waits, as the agent does, for commits that a device has yet to finish."""
+        for rank in self.ranks if settles else ():
+            rank.holder.allow_settling()
         census = {rank.rank: dataclasses.replace(rank.standing(), asked=True) for rank in self.ranks}
         for rank, keys in digests_wanted(census, self.evidence).items():
             answer = self.ranks[rank].holder.write(m.Digest("", "digests", census[rank].clean[-1], keys))

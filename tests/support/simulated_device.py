@@ -298,6 +298,10 @@ class Simulated(devices.Devices):
         with self.running():
             return super().gather(views)
 
+    def fetch(self, source):
+        with self.running():
+            return super().fetch(source)
+
 
 class _Reads(TorchFunctionMode):
     """The calls that wait on a GPU, and that on the host reach no dispatcher."""

@@ -69,12 +69,12 @@ def is_accumulating(accelerator: Any) -> bool:
     return not accelerator.gradient_state.sync_gradients and accelerator.step != 0
 
 
-def read_state(accelerator: Any) -> dict[str, Any]:
+def read_state(accelerator: Any, state_of: Callable[[Any], Any]) -> dict[str, Any]:
     return {
         "step": accelerator.step,
         "sync_gradients": accelerator.gradient_state.sync_gradients,
         "skipped": [optimizer._is_overflow for optimizer in _optimizers(accelerator)],
-        "scaler": None if accelerator.scaler is None else accelerator.scaler.state_dict(),
+        "scaler": None if accelerator.scaler is None else state_of(accelerator.scaler),
     }
 
 

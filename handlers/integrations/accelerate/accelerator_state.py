@@ -11,6 +11,7 @@ from ...control import link
 from ...control.remarks import remark
 from ...data.loader import ResumableLoader
 from ...slots.base import Slot
+from ...state import late
 from . import accelerate_adapter as adapter
 
 NAME = "<accelerator>"
@@ -27,7 +28,7 @@ class AcceleratorSlot(Slot):
         self._accelerators, self._unknown = accelerators, unknown
 
     def capture(self) -> list[dict[str, Any]]:
-        return list(map(adapter.read_state, self._accelerators))
+        return [adapter.read_state(accelerator, late.state_of) for accelerator in self._accelerators]
 
     def comparable(self) -> Any:
         return self.capture()

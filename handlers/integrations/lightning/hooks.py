@@ -10,6 +10,7 @@ from safelaunch.saved import Saved
 
 from ...control.remarks import remark
 from ...slots.base import StatefulSlot
+from ...state import late
 from ...torch_adapter import collectives_entered, local_optimizer
 from . import lightning_adapter as adapter
 from .hook_effects import only_fills_checkpoint
@@ -89,7 +90,9 @@ class Hooks:
         trainer = self._trainer
         state = {"callbacks": {key: found for key, c in self._callbacks.items() if (found := c.state_dict())}}
         for owner in (trainer.precision_plugin, trainer.datamodule):
-            if owner is not None and (found := owner.state_dict()):
+            # Save hooks see these entries, and must get real numbers.
+            scaler = None if self._savers else adapter.scaler_behind(owner)
+            if owner is not None and (found := owner.state_dict() if scaler is None else late.state_of(scaler)):
                 state[type(owner).__qualname__] = found
         if self.attributes.owners:
             state[HOOKED_ATTRIBUTES] = self.attributes.state_dict()
@@ -175,7 +178,8 @@ class HooksSlot(StatefulSlot):
 
     def reapply(self, saved: Saved) -> None:
         """Load again only if the hooks that start an epoch may have changed something: a load hook may mind."""
-        if self.capture() != saved.shared[self.name] or self.large:
+        then = saved.shared[self.name]
+        if (self.capture() != then and late.as_committed(self.capture) != then) or self.large:
             self.restore_early(saved)
 
     def caveat(self) -> str | None:

@@ -295,3 +295,9 @@ def averaged_model(callback: Any) -> Any:
 
 def wrap_swap(callback: Any, wrapper: Callable[..., Any]) -> Callable[[], None]:
     return wrap(callback, "_swap_models", wrapper)
+
+
+def scaler_behind(plugin: Any) -> Any:
+    """The gradient scaler whose `state_dict` is all that a precision plugin's is. None for anything else."""
+    module = str(getattr(getattr(plugin, "state_dict", None), "__module__", ""))
+    return getattr(plugin, "scaler", None) if module.endswith((".precision.amp", ".precision.fsdp")) else None

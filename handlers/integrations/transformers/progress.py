@@ -13,6 +13,7 @@ from safelaunch.saved import Saved, load_plain
 
 from ...control.remarks import remark
 from ...slots.base import Slot
+from ...state import late
 from . import evaluation_workers
 from . import trainer_adapter as adapter
 from .changed_attributes import ChangedAttributes, ChangedModules
@@ -37,7 +38,7 @@ class LoopPlace:
     ending: tuple[str, ...] = ()  # what has been done after the last epoch: "log", "best" and "end", in any order
     loss: float = 0.0  # this rank's sum since the last log
     sums: dict[str, float] = dataclasses.field(default_factory=dict)
-    grad_norm: float | None = None
+    grad_norm: Any = None  # saved as a number, though the loop may have given a tensor
     learning_rate: float | None = None
     summary: dict[str, Any] | None = None  # the metrics of the last log
     added_steps: int = 0  # to `max_steps`, so that the epochs stay whole on another number of ranks
@@ -60,6 +61,7 @@ class TrainerProgress(Slot):
         self.began = time.time()
         self._trainer, self._lists, self._version = trainer, lists, adapter.version()
         self._extended = False
+        self._loss: torch.Tensor | None = None  # not read before a commit, since that would wait for its device
         lists.expect_growth(_HISTORY)
 
     def note_settings(self) -> None:
@@ -75,7 +77,11 @@ class TrainerProgress(Slot):
     def note(self, loss: torch.Tensor) -> None:
         """Bring the place up to date with the loop."""
         self.place.evaluation_workers = tuple(adapter.evaluation_workers(self._trainer))
-        self.place.loss, self.place.sums = loss.item(), adapter.sums(self._trainer)
+        self._loss, self.place.sums = loss, adapter.sums(self._trainer)
+
+    def _place_now(self) -> dict[str, Any]:
+        place = {**vars(self.place), **({} if self._loss is None else {"loss": self._loss})}
+        return {key: late.number(value) if isinstance(value, torch.Tensor) else value for key, value in place.items()}
 
     def capture(self) -> dict[str, Any]:
         trainer = self._trainer
@@ -86,7 +92,7 @@ class TrainerProgress(Slot):
             "state": _packed_rows([fields, *history[sealed:]]),
             "sealed": sealed,
             "control": dict(vars(trainer.control)),
-            "place": packed(vars(self.place)),
+            "place": packed(self._place_now()),
             "planned": self._settings["state"].as_built["max_steps"],
             "changed": {name: settings.capture() for name, settings in self._settings.items()},
             "modules": self._modules.capture(),
@@ -99,12 +105,12 @@ class TrainerProgress(Slot):
         return evaluation_workers.caveat(self._trainer) if self.place.evaluation_workers else None
 
     def comparable(self) -> Any:
-        state, place = self._trainer.state, self.place
-        return {"epoch": state.epoch, "best": state.best_metric, "loss": place.loss, **vars(self._trainer.control)}
+        state, loss = self._trainer.state, self._place_now()["loss"]
+        return {"epoch": state.epoch, "best": state.best_metric, "loss": loss, **vars(self._trainer.control)}
 
     def go_on(self, place: LoopPlace, extended: bool) -> None:
         """Resume at `place`, which is the saved one as the script's arguments and the world size have amended it."""
-        self.place, self._extended = place, extended
+        self.place, self._extended, self._loss = place, extended, None
 
     def reapply(self, saved: Saved) -> None:
         trainer, captured, fields = self._trainer, saved.shared[self.name], trainer_state(saved)

@@ -55,7 +55,7 @@ class ProtectedTraining:
         self._has_gradients = False  # of a window that is not over
         self._is_due = False  # whether something has been finished since the last commit
         self._stops = False  # whether the training was to stop, as of the last fetch
-        self._norm: float | None = None
+        self._norm: torch.Tensor | None = None
 
     @property
     def has_commits(self) -> bool:
@@ -264,7 +264,7 @@ class ProtectedTraining:
     def _clip(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Reading a sharded norm is a collective, which must come before the update."""
         norm = original(*args, **kwargs)
-        self._norm = norm.item() if isinstance(norm, torch.Tensor) and is_dtensor(norm) else None
+        self._norm = norm.detach().full_tensor() if isinstance(norm, torch.Tensor) and is_dtensor(norm) else None
         return norm
 
     def _on_step_begin(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -301,7 +301,7 @@ class ProtectedTraining:
         place, self._loss = self._place, loss
         if self._has_stepped:
             if isinstance(grad_norm, torch.Tensor):
-                place.grad_norm = self._norm if is_dtensor(grad_norm) else grad_norm.item()
+                place.grad_norm = self._norm if is_dtensor(grad_norm) else grad_norm.detach()
             else:
                 place.grad_norm = grad_norm
             place.learning_rate = kwargs.get("learning_rate")
