@@ -264,7 +264,7 @@ class ProtectedTraining:
     def _clip(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """Reading a sharded norm is a collective, which must come before the update."""
         norm = original(*args, **kwargs)
-        self._norm = norm.detach().full_tensor() if isinstance(norm, torch.Tensor) and is_dtensor(norm) else None
+        self._norm = norm.detach().full_tensor() if is_dtensor(norm) else None
         return norm
 
     def _on_step_begin(self, original: Original, *args: Any, **kwargs: Any) -> Any:
