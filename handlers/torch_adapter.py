@@ -6,7 +6,6 @@ import contextlib
 import functools
 import inspect
 import operator
-import pickle
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -14,7 +13,6 @@ from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from safelaunch.checkpoint import plain_key
-from safelaunch.messages import Collective
 
 from .startup.importhooks import when_imported
 
@@ -23,6 +21,7 @@ if TYPE_CHECKING:
 
 _C10D = "torch.distributed.distributed_c10d"
 _COLLECTIVES = ("all_", "barrier", "broadcast", "gather", "monitored_barrier", "recv", "reduce", "scatter", "send")
+_OTHER_WAITS = ("init_process_group", "batch_isend_irecv")
 _BLOCKING = ("torch.distributed", "torch.nn.parallel", "torch.autograd", "torch.futures", "torch._ops")
 _WRITING = "torch.distributed.checkpoint"
 
@@ -231,15 +230,31 @@ def _module_hook(module: Any, args: Any) -> None:
         _before_module[0](module, args, sys._getframe(1).f_locals.get("kwargs"))
 
 
+def group_errors() -> dict[str, str]:
+    """The error state of each group that keeps one, as only NCCL's do, by the group's name. Any thread may ask.
+
+    The query takes no lock but the state's own, and makes no CUDA call. The watchdog sleeps with another lock held.
+    """
+    world = getattr(sys.modules.get(_C10D), "_world", None)  # the module may be half imported
+    states = {}
+    for group in list(world.pg_map) if world else ():
+        with contextlib.suppress(AttributeError, RuntimeError):  # another thread may be making or destroying it
+            for backend in map(group._get_backend, group._device_types):
+                backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
+                if hasattr(backend, "get_error"):
+                    states[str(group.group_name)] = backend.get_error().name
+    return states
+
+
 def failed_group() -> str | None:
     """The name of a process group whose kernels may have been released by an abort, onto garbage."""
-    c10d = sys.modules.get(_C10D)
-    for group in list(c10d._world.pg_map) if c10d else ():
-        for device in group._device_types:
-            with contextlib.suppress(AttributeError, RuntimeError):  # only NCCL keeps an error state
-                if group._get_backend(device).get_error().name != "SUCCESS":
-                    return str(group.group_name)
-    return None
+    return next((name for name, state in group_errors().items() if state != "SUCCESS"), None)
+
+
+def is_leaving_group(frames: Iterable[FrameType]) -> bool:
+    """Whether the stack is in a call that gives a process group up."""
+    leaving = ("_abort_process_group", "destroy_process_group", "shrink_group")
+    return any(frame.f_code.co_name in leaving and frame.f_globals.get("__name__") == _C10D for frame in frames)
 
 
 def waiting_in(frames: Iterable[FrameType]) -> str | None:
@@ -249,7 +264,7 @@ def waiting_in(frames: Iterable[FrameType]) -> str | None:
         module, function = frame.f_globals.get("__name__"), frame.f_code.co_name
         if (module, function) == (__name__, "wait"):
             wait = frame.f_locals["place"]
-        if module == _C10D and (function.startswith(_COLLECTIVES) or function == "init_process_group"):
+        if module == _C10D and (function.startswith(_COLLECTIVES) or function in _OTHER_WAITS):
             return function
         if (module, function) == ("safelaunch.handlers.store_barrier", "barrier"):
             return function
@@ -284,49 +299,33 @@ def ignore_loader_deaths() -> Callable[[], None]:
     return lambda: setattr(handling, "_error_if_any_worker_fails", sys.modules["torch"]._C._error_if_any_worker_fails)
 
 
-_recorders: list[Callable[..., bytes]] = []
-
-
 def on_optimizer_step(callback: Callable[[], None]) -> None:
     def register(torch: Any) -> None:
         from torch.optim.optimizer import register_optimizer_step_post_hook
 
         tracing = torch.compiler.is_dynamo_compiling
         register_optimizer_step_post_hook(lambda *_: None if tracing() else callback())
-        # Found here, once torch is whole, since the pulse's thread must not meet it half imported.
-        c10d = getattr(torch._C, "_distributed_c10d", None)
-        _recorders.extend(getattr(c10d, name) for name in ("_dump_fr_trace", "_dump_nccl_trace") if hasattr(c10d, name))
 
     when_imported("torch", register)
-
-
-def collective_counts() -> tuple[int, bool]:
-    """How many collectives this rank has begun and ended, and whether any seems to be in flight."""
-    groups = [
-        group for dump in _recorders for group in pickle.loads(dump(False, False, True)).get("pg_status", {}).values()
-    ]
-    counts = [(int(group["last_enqueued_collective"]), int(group["last_completed_collective"])) for group in groups]
-    pending = any(begun > max(ended, 0) for begun, ended in counts)
-    return sum(max(0, begun) + max(0, ended) for begun, ended in counts) + _collectives + _waits, pending
 
 
 def uses_gpu() -> bool:
     return bool(sys.modules["torch"].cuda.is_initialized())
 
 
-def oldest_pending_collective() -> Collective | None:
-    entries = [entry for dump in _recorders for entry in pickle.loads(dump(True, False, True)).get("entries", ())]
-    if (
-        entry := min((e for e in entries if not e["retired"]), key=lambda e: e["time_created_ns"], default=None)
-    ) is None:
-        return None
-    name, number = entry["profiling_name"].rpartition(":")[2], 0 if entry["is_p2p"] else entry["collective_seq_id"]
-    sizes = str(entry["input_sizes"]) if name == "all_reduce" else ""  # other collectives may be uneven
-    return Collective(name, entry["process_group"][0], number, sizes, entry["timeout_ms"] / 1000)
-
-
 _collectives = _waits = 0
 _unawaited = False  # the last collective was asynchronous, and nothing has waited since
+_captured_transfer = False
+
+
+def calls_entered() -> int:
+    """How many collectives, and waits for one, the script has called."""
+    return _collectives + _waits
+
+
+def has_captured_transfer() -> bool:
+    """Whether a send or a receive has gone into a CUDA graph."""
+    return _captured_transfer
 
 
 def has_unawaited_collective() -> bool:
@@ -382,11 +381,12 @@ def on_collective_entry(callback: Callable[[], None]) -> None:
 
         @functools.wraps(original)
         def rank_not_in_group(group: object) -> Any:
-            global _collectives, _unawaited
+            global _collectives, _unawaited, _captured_transfer
             if not is_compiling():
                 caller = sys._getframe(1)
                 if caller.f_code.co_name in ("isend", "irecv"):
                     _unawaited = True
+                    _captured_transfer |= uses_gpu() and sys.modules["torch"].cuda.is_current_stream_capturing()
                 elif caller.f_code.co_name.startswith(_COLLECTIVES):
                     _collectives, _unawaited = _collectives + 1, uses_gpu() and bool(caller.f_locals.get("async_op"))
                     callback()

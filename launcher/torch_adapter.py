@@ -128,6 +128,12 @@ def records_collectives(environment: Mapping[str, str]) -> bool:
     return size != "0" and hasattr(torch._C._distributed_c10d, "_dump_fr_trace")
 
 
+def shows_nccl_errors() -> bool:
+    """Whether a worker can ask for the errors of its NCCL groups, and of CUDA's driver, which ROCm lacks."""
+    group = getattr(torch._C._distributed_c10d, "ProcessGroupNCCL", None)
+    return torch.version.hip is None and (group is None or hasattr(group, "get_error"))
+
+
 def binds_numa(config: LaunchConfig) -> bool:
     return getattr(config, "numa_options", None) is not None
 

@@ -134,6 +134,7 @@ class Fault:
     from_peer: bool = False  # a communication error: what a rank gets when another one goes away
     outside_training: bool = False  # it is known to belong to no step
     setback: Setback | None = None
+    aside: bool = False  # another thread found it, and the script has not met it
 
 
 @dataclass(frozen=True)
@@ -241,6 +242,7 @@ class Pulse(Message):
     in_long_section: bool = False
     moves: int = 0  # all progress but collectives: steps, commits, long sections, and batches that it was seen to load
     trained: bool = True  # whether it has made a step since it started
+    on_nccl: bool = False  # whether it has an NCCL group
     # These three are filled in only when nothing has moved since the pulse before.
     collective: Collective | None = None
     stack: str = ""
@@ -378,6 +380,7 @@ class Welcome(Message):
     notes: dict[str, bytes | None] = field(default_factory=dict)  # by path, as earlier workers have `Noted` them
     run_dir: str = ""  # its location, which in a bucket is not the folder that RUN_DIR_VARIABLE names
     relay: str = ""  # the address at which the agent serves buckets
+    handles_nccl_errors: bool = False  # the user has told torch to leave them to the script
 
 
 @dataclass(frozen=True)

@@ -37,12 +37,14 @@ class CensusAnswers:
         self._number = None
         sys.setswitchinterval(self._switch_interval)
 
-    def answer(self, holder: Holder | None) -> None:
+    def answer(self, holder: Holder | None, device_error: str | None) -> None:
         if (number := self._number) is None:
             return
         serial, updating = self._gate.position()
         if holder is None:
             dirty: str | None = "had protected nothing yet"
+        elif device_error is not None:
+            dirty = f"had a device error ({device_error})"
         else:
             dirty = "was between the start of an update and commit()" if updating else holder.why_dirty()
             holder.testify()

@@ -23,6 +23,7 @@ from safelaunch.text import say
 
 from .. import torch_adapter
 from ..failure import faults
+from ..failure.error_watch import ErrorWatch
 from ..startup import descriptors
 from .agent_files import AgentFiles
 from .connection import CUT_OFF, AgentConnection
@@ -51,7 +52,8 @@ class AgentLink:
         memory = AgentFiles(self.connection, self.borrower)
         self.protection = protection = Protection(self.connection, self.end, Journal(journal), welcome, rank, memory)
         self.saves = ScriptSaves(lambda: protection.holder is not None)
-        self.pulse = PulseSender(self.send, lambda: protection.gate.serial, lambda: protection.restored)
+        self.errors = ErrorWatch(self.end, welcome.handles_nccl_errors)
+        self.pulse = PulseSender(self.send, lambda: protection.gate.serial, lambda: protection.restored, self.errors)
         _start("control", self._serve)
 
     @property

@@ -87,7 +87,7 @@ class Protection:
         """Tell the agent where this rank stands, if it has asked."""
         if self._census.is_open:
             with self._answering:
-                self._census.answer(self.holder)
+                self._census.answer(self.holder, self._end.device_error)
 
     def finish(self) -> None:
         """Let the agent save the protected state one last time, and drop it."""

@@ -14,10 +14,13 @@ from safelaunch import messages as m
 
 from .. import torch_adapter
 from ..failure import faults
+from ..failure.error_watch import ErrorWatch, MainThread
+from ..failure.recorder_adapter import Recorders
 from ..gc_pause import without_gc
 from ..learning import diary
 
 _IDLE_SECONDS = 0.002  # of processor time between two pulses, which a blocked thread stays below
+_REREAD_PULSES = 4
 
 _restores: list[Callable[[], int]] = []
 _other_moves = 0
@@ -47,6 +50,7 @@ class Look:
     batch: tuple[int, int] | None
     may_block_on_peers: bool
     stack: str
+    leaving_group: bool
 
 
 def look_at(thread: int) -> Look:
@@ -68,20 +72,26 @@ def _look_at(thread: int) -> Look:
         torch_adapter.awaited_batch(frames),
         may_block,
         faults.stack_text(frames),
+        torch_adapter.is_leaving_group(frames),
     )
 
 
 class PulseSender:
     def __init__(
-        self, send: Callable[[m.Message], None], commits: Callable[[], int], restored: Callable[[], int]
+        self,
+        send: Callable[[m.Message], None],
+        commits: Callable[[], int],
+        restored: Callable[[], int],
+        errors: ErrorWatch | None = None,
     ) -> None:
-        self._send, self._commits, self._restored = send, commits, restored
+        self._send, self._commits, self._restored, self._errors = send, commits, restored, errors
+        self._recorders = Recorders()
         self._steps = 0
         self._sections = self._moves = 0
         self._batch: tuple[int, int] | None = None
         self._last: tuple[int, int] | None = None
         self._collective: m.Collective | None = None
-        self._looked = False
+        self._pulses_since_read: int | None = None  # of the full record, in this standstill
         self._position, self._used = (0, 0), 0.0
         self._taking = threading.Lock()
         self._stopped = threading.Event()
@@ -99,6 +109,8 @@ class PulseSender:
         """Before the interpreter shuts down: torch must not be called while it is being unloaded."""
         with self._taking:
             self._stopped.set()
+            if self._errors is not None:
+                self._errors.stop()
 
     @contextmanager
     def long_section(self) -> Iterator[None]:
@@ -137,22 +149,41 @@ class PulseSender:
             return in_torch or not torch_adapter.has_unawaited_collective()
         return in_torch and idle
 
+    def _read_record(self, doubtful: bool) -> None:
+        """Once for each standstill. Where the counts may not show that a collective has ended, again now and then."""
+        since = self._pulses_since_read
+        if since is None or (doubtful and self._collective is not None and since >= _REREAD_PULSES):
+            self._collective, since = self._recorders.oldest_pending(), 0
+        self._pulses_since_read = since + 1
+
+    def _watch_errors(self, main: int, look: Look, moves: int) -> bool:
+        """Returns whether the rank has an NCCL group."""
+        if self._errors is None:
+            return False
+        excused = look.leaving_group or self._sections > 0
+        progress = moves + torch_adapter.calls_entered()  # not the recorder's: it counts a failed collective as ended
+        thread = MainThread(look.position, progress, look.stack, lambda: excused or faults.is_handling(main))
+        return self._errors.look(thread, time.monotonic())
+
     def _take(self) -> None:
         with self._taking:
             if self._stopped.is_set():
                 return
             main = threading.main_thread().ident or 0
             look = look_at(main)
-            collectives, pending = torch_adapter.collective_counts()
+            counts = self._recorders.counts()
+            collectives, pending = counts.total + torch_adapter.calls_entered(), counts.pending
             steps, place = max(self._steps, self._commits()), look.waiting_in
             if (batch := look.batch) not in (None, self._batch):
                 self._batch, self._moves = batch, self._moves + 1
             moves = self._steps + self._commits() + self._moves + _other_moves
             stalled, self._last = self._last == (moves, collectives), (moves, collectives)
-            if not stalled or not pending:
-                self._collective, self._looked = None, False
-            elif not self._looked:
-                self._collective, self._looked = torch_adapter.oldest_pending_collective(), True
+            on_nccl = self._watch_errors(main, look, moves)
+            pending = pending or (counts.doubtful and stalled and look.position == self._position)
+            if not stalled or not (pending or counts.doubtful):
+                self._collective, self._pulses_since_read = None, None
+            elif pending or self._collective is not None:
+                self._read_record(counts.doubtful)
             blocked = self._is_blocked(main, look)
             if pending:
                 # gloo's counts alone mislead, since its threads finish out of order. The full record is dear, so it
@@ -177,6 +208,7 @@ class PulseSender:
                     trained=self._has_trained(),
                     handling=faults.handled_in(main) if waits and stalled else None,
                     in_long_section=self._sections > 0,
+                    on_nccl=on_nccl,
                     restored=next((bytes_read() for bytes_read in _restores[:]), None),
                 )
             )

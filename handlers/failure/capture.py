@@ -113,7 +113,7 @@ def report(error: BaseException) -> None:
         if (holder := agent.protection.holder) is not None:
             holder.note_error(error)
         outside = holder is not None and holder.is_outside_training(error)
-        fault = dataclasses.replace(faults.describe(error), outside_training=outside)
+        fault = dataclasses.replace(agent.errors.explain(faults.describe(error)), outside_training=outside)
         agent.end.fail(m.Refused(reason) if reason is not None else m.Failed(fault))
         _record(error)
 

@@ -19,7 +19,7 @@ from .rewind import SetbackError
 _PEER_ERROR = re.compile(
     r"gloo.*(Connection (closed|reset|refused)|Read error|Broken pipe|Timed out|Socket (unexpectedly )?closed)"
     r"|connectFullMesh|Application timeout caused pair closure"
-    r"|ncclRemoteError|remote process exited|NCCL communicator was aborted",
+    r"|ncclRemoteError|ncclSystemError|remote process exited|NCCL communicator was aborted",
     re.IGNORECASE | re.DOTALL,
 )
 _PEER_ERROR_TYPES = ("DistNetworkError", "DistStoreError")
@@ -84,9 +84,17 @@ def describe_exit(code: int, frame: FrameType) -> Fault:
 
 def handled_in(thread: int) -> Fault | None:
     """The exception that another thread is handling."""
+    return describe(error) if (error := _exception_in(thread)) is not None else None
+
+
+def is_handling(thread: int) -> bool:
+    return _exception_in(thread) is not None
+
+
+def _exception_in(thread: int) -> BaseException | None:
     found: object = without_gc(sys._current_exceptions).get(thread)
     error = found[1] if isinstance(found, tuple) else found  # a triple before Python 3.12
-    return describe(error) if isinstance(error, BaseException) and is_failure(error) else None
+    return error if isinstance(error, BaseException) and is_failure(error) else None
 
 
 def stack_text(frames: Sequence[FrameType]) -> str:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from safelaunch.messages import FailureKind, Fault
 
 _OUT_OF_MEMORY = "the cgroup's counters show an out-of-memory kill; use less memory or raise the limit"
-_OUR_THREADS = (" in _serve\n", " in _beat\n", " in _feed\n")
+_OUR_THREADS = (" in _serve\n", " in _beat\n", " in _probe\n", " in _feed\n")
 _HINTS = {
     signal.SIGBUS: "/dev/shm may be full: containers get 64 MB by default, and loader workers pass batches through it",
 }

@@ -16,6 +16,7 @@ EXCEPTION_SECONDS = 3.0  # all wait, and one does so in an exception handler
 PROVEN_SECONDS = 10.0  # all wait, for something that cannot come
 WARN_SECONDS, WARN_FACTOR = 60.0, 5
 LOADER_SECONDS, LOADER_FACTOR = 1800.0, 20
+ALL_SILENT_SECONDS = 960.0  # on NCCL: the soonest that torch's heartbeat monitor ends a rank whose watchdog is stuck
 SILENT_SECONDS = 3 * PULSE_SECONDS
 
 _WORLD = "0"  # the name of the default process group
@@ -89,6 +90,8 @@ def assess(ranks: Sequence[Seen], timeout: Timeout, longest_pause: float) -> Fin
     deserted = len(live) < len(ranks) and not _among_themselves(waiters)
     if all_wait and (deserted or _mismatched(waiters)) and stall >= PROVEN_SECONDS:
         return blame(ranks, quiet)
+    if stall >= ALL_SILENT_SECONDS and all(s.silent and not s.stopped and s.pulse and s.pulse.on_nccl for s in live):
+        return blame(ranks, quiet)  # no rank could tell of an error or a timeout
     if stall < max(WARN_SECONDS, WARN_FACTOR * longest_pause):
         return None
     # A rank that is merely elsewhere may be validating, compiling or saving. One that is stopped is not.
@@ -115,8 +118,8 @@ def _behind_exception(waiters: Sequence[Seen]) -> Finding | None:
 
 def _may_be_transferring(waiters: Sequence[Seen]) -> bool:
     """Whether two waits may be the ends of one long transfer. gloo does not record what a bare wait is for."""
-    places = Counter(seen.place for seen in waiters)
-    return bool(places["send"]) + bool(places["recv"]) + places["Work.wait"] >= 2
+    places = Counter(seen.place.partition(" ")[0] for seen in waiters)  # NCCL's are such as "send 0->1"
+    return bool(places["send"]) + bool(places["recv"]) + places["Work.wait"] + places["batch_isend_irecv"] >= 2
 
 
 def _among_themselves(waiters: Sequence[Seen]) -> bool:

@@ -85,6 +85,11 @@ class RankState:
     def failed(self) -> bool:
         return self.failure.failed_at is not None
 
+    @property
+    def can_write_files(self) -> bool:
+        """Whether the rank would write the script's own files on its release. One that has parked would not."""
+        return self.connected and (self.failure.fault is None or self.failure.fault.aside)
+
     def hear_pulse(self, pulse: m.Pulse, progress: Progress | None, now: float) -> None:
         beat, self.training.progress = self.heartbeat, progress
         before, beat.pulse, beat.heard_at, beat.stopped = beat.pulse, pulse, now, False

@@ -199,7 +199,7 @@ class Ranks:
                 continue
             for state in states:
                 self.send(state.rank, m.Release(quiet, checkpoint))
-                checkpoint = checkpoint if not state.connected or state.failure.fault is not None else None
+                checkpoint = None if state.can_write_files else checkpoint
 
     def finish(self) -> None:
         """End the workers on all nodes, and hear no more of them."""

@@ -54,7 +54,7 @@ class Shutdown:
     def release(self, census: Census | None, quiet: bool, forward: signal.Signals | None) -> None:
         """`census` is that of the attempt's failure. A script gets the signal `forward`, and time to handle it."""
         ranks, clock = self._ranks, self._context.clock
-        able = (state.rank for state in ranks if state.connected and state.failure.fault is None)
+        able = (state.rank for state in ranks if state.can_write_files)
         self._tell_whereabouts(itertools.islice(ranks, next(able, len(ranks)) + 1) if census is not None else ())
         ranks.release(quiet, self._checkpoint_for_files() if census is not None else None)
         if quiet:

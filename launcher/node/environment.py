@@ -11,11 +11,33 @@ from safelaunch.entry import python_command
 from safelaunch.errors import UsageError
 from safelaunch.messages import Program
 
+_HANDLING, _MONITORING = "TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"
+_RETHROWING = "TORCH_NCCL_RETHROW_CUDA_ERRORS"
 
-def worker_variables(
-    group: WorkerGroup, worker: Worker, restarts: int, base: Mapping[str, str], timed: bool
-) -> dict[str, str]:
-    """A worker's own variables. If the agent times the collectives, NCCL's watchdog is kept from ending a rescue."""
+
+def nccl_variables(base: Mapping[str, str], timed: bool, watched: bool, ends_hangs: bool) -> dict[str, str]:
+    """Keep torch from aborting a rank, as far as we stand in for it and the user has not chosen.
+
+    `timed`: the agent enforces the groups' timeouts. `watched`: workers see NCCL's and CUDA's errors for themselves.
+    """
+    if _HANDLING in base or not timed:
+        # Without rethrowing, the watchdog would swallow the exception by which it ends the process.
+        return {_HANDLING: base.get(_HANDLING, "1")}
+    variables = {_HANDLING: "0"}
+    if watched:
+        variables[_RETHROWING] = base.get(_RETHROWING, "0")
+        # Only the monitor, or the agent's rules for hangs, can end ranks that all hold the GIL.
+        if ends_hangs and "TORCH_NCCL_HEARTBEAT_TIMEOUT_SEC" not in base:
+            variables[_MONITORING] = base.get(_MONITORING, "0")
+    return variables
+
+
+def leaves_errors_to_script(base: Mapping[str, str]) -> bool:
+    """Whether the user has chosen a mode in which NCCL's watchdog does not end the process."""
+    return base.get(_HANDLING) in ("0", "2")
+
+
+def worker_variables(group: WorkerGroup, worker: Worker, restarts: int, base: Mapping[str, str]) -> dict[str, str]:
     spec = group.spec
     variables = {
         "RANK": worker.global_rank,
@@ -33,7 +55,6 @@ def worker_variables(
         "TORCHELASTIC_MAX_RESTARTS": spec.max_restarts,
         "TORCHELASTIC_RUN_ID": spec.rdzv_handler.get_run_id(),
         "TORCHELASTIC_USE_AGENT_STORE": spec.rdzv_handler.use_agent_store,
-        "TORCH_NCCL_ASYNC_ERROR_HANDLING": base.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0" if timed else "1"),
     }
     if getattr(spec, "virtual_local_rank", False):
         variables.update(LOCAL_RANK=0, CUDA_VISIBLE_DEVICES=_own_device(worker.local_rank, base))

@@ -148,9 +148,9 @@ class ProcessWorkers:
     def launch(self, group: WorkerGroup, extra: dict[str, str]) -> dict[int, int]:
         """Start the processes, and return their ids by local rank."""
         host, common = self._host, self._host.environment()
-        restarts, timed = self._start.restarts, host.setup.times_collectives
+        restarts, nccl = self._start.restarts, host.setup.nccl_variables
         variables = {
-            worker.local_rank: environment.worker_variables(group, worker, restarts, common, timed)
+            worker.local_rank: environment.worker_variables(group, worker, restarts, common) | nccl
             for worker in group.workers
         }
         self._logs = logs = AttemptLogs(host.access.config, variables, host.log_files.make(variables))
@@ -200,6 +200,7 @@ class ProcessWorkers:
             notes=access.run.notes.for_rank(rank),
             run_dir=str(access.run.path),
             relay=self._relay.address if self._relay is not None else "",
+            handles_nccl_errors=environment.leaves_errors_to_script(setup.environment),
         )
 
     def _hear(self, rank: int, message: m.Message) -> None:

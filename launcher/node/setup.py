@@ -15,6 +15,7 @@ from .. import torch_adapter
 from ..console import Console
 from ..options import Options, python
 from . import blame
+from .environment import nccl_variables
 
 EXIT_SECONDS = 1.0  # of --shutdown-timeout, kept for killing the workers
 _PROBE_SECONDS = 60
@@ -40,8 +41,10 @@ class WorkerSetup:
         return cls(options, config, alone, environment, interpreter, bootstrap)
 
     @property
-    def times_collectives(self) -> bool:
-        return self.bootstrap and torch_adapter.records_collectives(self.environment)
+    def nccl_variables(self) -> dict[str, str]:
+        timed = self.bootstrap and torch_adapter.records_collectives(self.environment)
+        ends_hangs = self.options.hang_timeout.auto or self.options.hang_timeout.seconds is not None
+        return nccl_variables(self.environment, timed, torch_adapter.shows_nccl_errors(), ends_hangs)
 
     @property
     def shutdown_timeout(self) -> float:

@@ -81,7 +81,7 @@ def test_the_functions_that_a_crash_dump_leaves_out_exist():
     for mark in failures._OUR_THREADS:
         name = mark.split()[1]
         owner = inspect.getsource(importlib.import_module("multiprocessing.queues"))
-        assert any(f"def {name}(" in text for text in (owner, *(t for f, t in SOURCES.items() if "control/" in f)))
+        assert any(f"def {name}(" in text for text in (owner, *(t for f, t in SOURCES.items() if "handlers/" in f)))
     frame = f'  File "{bootstrap.__file__}", line 1 in {bootstrap._execute.__name__}'
     assert failures.tidy_stack(f"Current thread\n{frame}") == "Current thread\n"
 

@@ -29,6 +29,8 @@ def observe(directory, launcher, arguments, env, differing):
         # The agent enforces the group's timeout itself, wherever its bootstrap runs.
         watchdog = "0" if launcher == "safelaunch" and "--no-python" not in arguments else "1"
         assert variables.pop("TORCH_NCCL_ASYNC_ERROR_HANDLING") == watchdog
+        for name in ("TORCH_NCCL_ENABLE_MONITORING", "TORCH_NCCL_RETHROW_CUDA_ERRORS") if watchdog == "0" else ():
+            assert variables.pop(name) == "0"
         found["environment"] = {name: value for name, value in variables.items() if not name.startswith("SAFELAUNCH_")}
     logs = {re.sub(r".*/attempt_", "", str(path)): sorted(path.read_text().splitlines()) for path in out.rglob("*.log")}
     console = [sorted(re.findall(r".*(?:apple|pear)$", text, re.MULTILINE)) for text in (result.stdout, result.stderr)]

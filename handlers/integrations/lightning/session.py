@@ -46,7 +46,7 @@ class Session:
         self.interrupted = True
         fault = faults.describe(error)
         if agent is not None:
-            self._answer = agent.end.ask(m.Interrupted(fault))
+            self._answer = agent.end.ask(m.Interrupted(agent.errors.explain(fault)))
         elif not fault.from_peer:
             say(f"rank {self.trainer.global_rank} failed in step {self.trainer.global_step + 1}\n{fault.traceback}")
         self._undo.append(adapter.leave_collectives(self.trainer))
