@@ -238,8 +238,9 @@ def group_errors() -> dict[str, str]:
     world = getattr(sys.modules.get(_C10D), "_world", None)  # the module may be half imported
     states = {}
     for group in list(world.pg_map) if world else ():
-        with contextlib.suppress(AttributeError, RuntimeError):  # another thread may be making or destroying it
-            for backend in map(group._get_backend, group._device_types):
+        for device in getattr(group, "_device_types", ()):
+            with contextlib.suppress(AttributeError, RuntimeError):  # another thread may be making or destroying it
+                backend = group._get_backend(device)
                 backend = getattr(backend, "wrapped_pg", backend)  # under TORCH_DISTRIBUTED_DEBUG=DETAIL
                 if hasattr(backend, "get_error"):
                     states[str(group.group_name)] = backend.get_error().name
@@ -315,12 +316,17 @@ def uses_gpu() -> bool:
 
 _collectives = _waits = 0
 _unawaited = False  # the last collective was asynchronous, and nothing has waited since
-_captured_transfer = False
+_transferred = _captured_transfer = False
 
 
 def calls_entered() -> int:
     """How many collectives, and waits for one, the script has called."""
     return _collectives + _waits
+
+
+def has_transferred() -> bool:
+    """Whether the script has called a send or a receive."""
+    return _transferred
 
 
 def has_captured_transfer() -> bool:
@@ -381,11 +387,11 @@ def on_collective_entry(callback: Callable[[], None]) -> None:
 
         @functools.wraps(original)
         def rank_not_in_group(group: object) -> Any:
-            global _collectives, _unawaited, _captured_transfer
+            global _collectives, _unawaited, _transferred, _captured_transfer
             if not is_compiling():
                 caller = sys._getframe(1)
                 if caller.f_code.co_name in ("isend", "irecv"):
-                    _unawaited = True
+                    _unawaited = _transferred = True
                     _captured_transfer |= uses_gpu() and sys.modules["torch"].cuda.is_current_stream_capturing()
                 elif caller.f_code.co_name.startswith(_COLLECTIVES):
                     _collectives, _unawaited = _collectives + 1, uses_gpu() and bool(caller.f_locals.get("async_op"))

@@ -39,7 +39,7 @@ class Recorders:
         gloo, nccl = (_numbers(_read(dump, entries=False)).values() for dump in (self._gloo, self._nccl))
         total = sum(begun + ended for begun, ended in (*gloo, *nccl))
         pending = any(begun > ended for begun, ended in gloo) or any(begun != ended for begun, ended in nccl)
-        return CollectiveCounts(total, pending, doubtful=bool(nccl))
+        return CollectiveCounts(total, pending, doubtful=bool(nccl) and torch_adapter.has_transferred())
 
     def oldest_pending(self) -> Collective | None:
         found = [(entry, _describe(entry)) for entry in _unretired(_read(self._gloo))]

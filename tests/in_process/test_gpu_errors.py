@@ -8,6 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 from support.fake_cuda import build_cuda
+from support.in_process_job import InProcessJob
+from support.simulated_device import Group, Simulated, stuck_in
 
 from safelaunch import messages as m
 from safelaunch.handlers import torch_adapter
@@ -55,6 +57,30 @@ def test_an_error_fails_a_rank_that_does_not_deal_with_it(monkeypatch, script, e
     assert failed_at(monkeypatch, **script) == expected
 
 
+def test_an_error_that_comes_while_the_gate_waits_fails_the_rank_and_leaves_it_clean(tmp_path, monkeypatch):
+    monkeypatch.setenv(RETHROW, "0")
+    job, gpu, model, sent = InProcessJob(tmp_path), Simulated(), torch.nn.Linear(50, 50), []
+    optimizer, group = torch.optim.SGD(model.parameters()), Group(gpu).join(monkeypatch)
+    guard, watch = job.protect(gpu, model=model, optimizer=optimizer), ErrorWatch(AttemptEnd(sent.append), False)
+    guard.commit()
+    all_reduce = group.collective()
+
+    def step():
+        with pytest.raises(RuntimeError, match="aborted"):
+            optimizer.step()
+
+    with stuck_in(step, all_reduce):
+        for now in range(20):
+            if now == 17:
+                assert not sent
+                group.fail()
+            watch.look(MainThread((1, 0), 0, "", bool), now)
+        assert [message.fault.message for message in sent] == [
+            "NCCL error in process group 0: a peer or the network failed"
+        ]
+        assert job.plan().step == 1 and job.save().exists()
+
+
 def test_the_watch_does_not_speak_over_the_script():
     sent, fault = [], m.Fault("exception", "", "")
     end = AttemptEnd(lambda message: (sent.append(end.fail_aside(fault)), end.proceed(m.Proceed())))
@@ -64,7 +90,7 @@ def test_the_watch_does_not_speak_over_the_script():
 
 
 def test_groups_that_are_wrapped_or_half_made_do_not_hide_an_error(monkeypatch):
-    class Group:
+    class Changing:
         _device_types = ("cpu", "cuda")
 
         def __init__(self, name, backend):
@@ -77,7 +103,7 @@ def test_groups_that_are_wrapped_or_half_made_do_not_hide_an_error(monkeypatch):
             return self._backend if device == "cuda" else object()
 
     failed = SimpleNamespace(get_error=lambda: torch._C._distributed_c10d.ErrorType.COMM_ERROR)
-    groups = [Group("0", None), Group("1", object()), Group("2", SimpleNamespace(wrapped_pg=failed))]
+    groups = [Changing("0", None), Changing("1", object()), Changing("2", SimpleNamespace(wrapped_pg=failed))]
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_pg_map", dict.fromkeys(groups))
     assert torch_adapter.group_errors() == {"2": "COMM_ERROR"}
 
@@ -227,6 +253,7 @@ def test_a_pulse_shows_a_stuck_batch_whatever_its_number_and_then_its_end(record
     monkeypatch.setattr(pulse.PulseSender, "_beat", lambda _: None)
     monkeypatch.setattr(torch_adapter, "uses_gpu", lambda: True)
     monkeypatch.setattr(torch_adapter, "_unawaited", False)
+    monkeypatch.setattr(torch_adapter, "_transferred", True)
     sender = pulse.PulseSender(pulses.append, int, int)
     for _ in range(2):
         sender._take()
