@@ -44,6 +44,7 @@ from .state.inventory import Inventories
 from .state.large import ChangedError, LargeState
 from .state.protected import Parts, State, make_slots
 from .state.settling import OpenCommit
+from .state.side_copy import SideCopies
 from .state.trial import try_restoring
 
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -163,7 +164,8 @@ class AgentGuard(Guard):
             self._skip = LoaderSkip(
                 self._loaders, begun.skip_batches, self._feeders, modules_of(slots), self.tell_of_skip
             )
-        self._committed = CommittedState(self._state, self._inventories, agent.rank, self._step)
+        copies = SideCopies(devices, modules_of(slots))
+        self._committed = CommittedState(self._state, self._inventories, agent.rank, self._step, copies)
         agent.copier.follow(self._committed)
         self._observer.begin(self._serial, self._step, self._saved)
         for number, loader in enumerate(self._loaders):
@@ -313,6 +315,7 @@ class AgentGuard(Guard):
                 remark(f"the script changed {key} after protect() had restored it; load other weights before protect()")
         self._check.before_update()
         self._agent.gate.enter()
+        self._agent.copier.fence()
         self._mark(self._serial + 1)
 
     def commit(self) -> None:

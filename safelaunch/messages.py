@@ -337,7 +337,8 @@ class Copied(Message):
     number: int
     stored: tuple[Stored, ...] | None  # None: it was past the step, or its state no longer fits the order
     record: int  # the length of its record
-    seconds: float
+    seconds: float  # that it cost training
+    changed: str = ""  # the piece for which it is dropped, since that changed while it was copied behind the next step
 
 
 @dataclass(frozen=True)
@@ -431,6 +432,7 @@ class Assign(Message):
     record_at: int
     keys: tuple[str, ...]
     digest: tuple[str, ...] = ()  # the pieces whose digests it must send first
+    wait: bool = False  # training is to wait for the copy, which then cannot be spoilt
 
 
 @dataclass(frozen=True)

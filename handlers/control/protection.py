@@ -86,6 +86,7 @@ class Protection:
     def update_census(self) -> None:
         """Tell the agent where this rank stands, if it has asked."""
         if self._census.is_open:
+            self.copier.await_landing()
             with self._answering:
                 self._census.answer(self.holder, self._end.device_error)
 

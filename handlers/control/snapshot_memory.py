@@ -11,8 +11,9 @@ import ctypes
 import itertools
 import mmap
 import os
-from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Protocol
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import xxhash
 
@@ -21,6 +22,35 @@ from safelaunch.pages import POPULATE_WRITE, advise
 from safelaunch.tensorfile import aligned
 
 LEAST_COMMON_BYTES = 4 * mmap.PAGESIZE  # a smaller piece would free few pages, and take no longer to copy
+
+
+# Mappings that could not be unpinned. Memory that took their addresses would get none of a device's copies.
+_stranded: list[mmap.mmap] = []
+
+
+class Pinner(Protocol):
+    """Both raise OSError."""
+
+    def pin(self, address: int, nbytes: int) -> None: ...
+
+    def unpin(self, address: int) -> None: ...
+
+
+class Landing(NamedTuple):
+    """How a copy from a device has ended."""
+
+    changed: str  # the key of a piece that did not arrive as it was committed, if there is one
+    ready_at: float  # when the training stream had done its own part
+    held_up: float  # the seconds for which the next update waited
+
+
+class Flight(Protocol):
+    """A copy from a device that has begun."""
+
+    def fence(self) -> None:
+        """Make the work that this thread queues from now on wait for the copy."""
+
+    def land(self, waited_for: bool) -> Landing: ...
 
 
 class Source(Protocol):
@@ -50,6 +80,12 @@ class Source(Protocol):
 
     def copy(self, key: str, target: memoryview) -> None: ...
 
+    def on_device(self) -> frozenset[str]:
+        """The keys of the pieces that `begin_copy` can take."""
+
+    def begin_copy(self, side: int, own: Mapped, starts: Mapping[str, int]) -> Flight:
+        """Begin to copy these pieces to these places."""
+
     def aside(self, is_clean: Callable[[], bool]) -> Source:
         """The same state, for a thread other than the training's."""
 
@@ -62,11 +98,39 @@ class Mapped:
         self.memory.madvise(mmap.MADV_DONTFORK)  # loader workers would keep it alive, and take longer to start
         self._address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
         self._used: tuple[dict[str, int], Collection[str]] | None = None
+        self.pins: tuple[object, ...] | None = None  # what was pinned, for as long as those are the buffer's pages
+        self._pinned: list[tuple[Pinner, int]] = []
+
+    def pin(self, stretches: Sequence[tuple[int, int]], pinner: Pinner) -> None:
+        """Pin the pages from each start to its end. They must be in order. No copy may span two pinned ranges."""
+        if self.pins == (stretches,):
+            return
+        self.unpin()
+        ranges: list[list[int]] = []
+        for start, end in stretches:
+            if not ranges or _page_down(start) > ranges[-1][1]:
+                ranges.append([_page_down(start), 0])
+            ranges[-1][1] = _page_up(end)
+        for start, end in ranges:
+            pinner.pin(self._address + start, end - start)
+            self._pinned.append((pinner, self._address + start))
+        self.pins = (stretches,)
+
+    def unpin(self) -> None:
+        """It must be called before the buffer is dropped."""
+        pinned, self._pinned, self.pins = self._pinned, [], None
+        try:
+            for pinner, address in pinned:
+                pinner.unpin(address)
+        except BaseException:
+            _stranded.append(self.memory)
+            raise
 
     def use_for(self, sizes: dict[str, int], keys: Collection[str]) -> None:
         """Of pieces that lie end to end, make the pages of those with these keys, and free the others'."""
         if (sizes, keys) == self._used:
             return
+        self.pins = None  # a device would go on writing to pages that the file no longer has
         self._used, runs = (sizes, keys), list(_runs(sizes, keys))
         for start, end in ((_page_up(start), _page_down(end)) for used, start, end in runs if not used):
             advise(self._address + start, max(0, end - start), mmap.MADV_REMOVE)
@@ -89,6 +153,23 @@ def _runs(sizes: dict[str, int], keys: Collection[str]) -> Iterator[tuple[bool, 
         yield used, start, end
 
 
+@dataclass
+class Placed:
+    """A snapshot's pieces, of which some may be left to copy."""
+
+    pieces: list[tuple[str, tuple[int, ...], int, int, str]] = field(default_factory=list)
+    left: dict[str, int] = field(default_factory=dict)  # with their starts in the side's own buffer
+    undigested: dict[str, memoryview] = field(default_factory=dict)  # those of them that are not changing
+
+    def stored(self) -> tuple[Stored, ...]:
+        """Once all are there."""
+        digests = {key: xxhash.xxh3_128_hexdigest(memory) for key, memory in self.undigested.items()}
+        return tuple(
+            Stored(key, strides, start, start, file, digests.get(key, digest))
+            for key, strides, start, file, digest in self.pieces
+        )
+
+
 class CommonMemory:
     """The common buffer, and what it holds for whom. The agent gives a new one when the rank's share changes."""
 
@@ -104,8 +185,8 @@ class CommonMemory:
         if self._places is None:
             self._mapped.use_for(sizes, common)
 
-    def copy(self, side: int, own: Mapped, sizes: dict[str, int], source: Source) -> tuple[Stored, ...]:
-        """Take a snapshot of these pieces in place of that side's last."""
+    def copy(self, side: int, own: Mapped, sizes: dict[str, int], source: Source, later: Collection[str]) -> Placed:
+        """Take a snapshot of these pieces in place of that side's last. Those in `later` may be left to the caller."""
         places, still = list(sizes.items()), source.still()
         self._places = places if self._places is None else self._places
         held = {key: digest for digests in self._digests.values() for key, digest in digests.items()}
@@ -120,10 +201,14 @@ class CommonMemory:
         self._digests[side] = digests = {}
         own.use_for(sizes, sizes.keys() - common)
         self._mapped.use_for(dict(self._places), common.union(*self._digests.values()))
-        memories, stored, start = (memoryview(own.memory), memoryview(self._mapped.memory)), [], 0
+        memories, placed, start = (memoryview(own.memory), memoryview(self._mapped.memory)), Placed(), 0
         for key, nbytes in places:
             if (is_common := key in common) and key in held:
                 digest = held[key]
+            elif key in later and not is_common:
+                placed.left[key], digest = start, ""
+                if key in still:
+                    placed.undigested[key] = memories[0][start : start + nbytes]
             else:
                 source.copy(key, target := memories[is_common][start : start + nbytes])
                 if is_common:
@@ -132,6 +217,6 @@ class CommonMemory:
                     digest = xxhash.xxh3_128_hexdigest(target) if key in still else ""
             if is_common:
                 digests[key] = digest
-            stored.append(Stored(key, source.strides(key), start, start, int(is_common), digest))
+            placed.pieces.append((key, source.strides(key), start, int(is_common), digest))
             start += aligned(nbytes)
-        return tuple(stored)
+        return placed

@@ -101,6 +101,7 @@ class FrameworkGuard(AgentGuard):
         """Around a swap that leaves the committed values of the tensors with these ids in others. None: back home."""
         self._devices.drain()
         entered = self._agent.gate.enter()
+        self._agent.copier.fence()
         yield
         self._devices.drain()
         self._state.large.redirect(places)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from safelaunch import messages as m
 from safelaunch.held_share import hold_share
@@ -15,23 +15,27 @@ from safelaunch.share_writer import Item, write_share
 from safelaunch.still_files import Heritage
 from safelaunch.storage import FILE_SYSTEM
 
+from ..control.snapshot_memory import Mapped
 from ..gc_pause import rare_collections
 from .devices import BLOCK_BYTES
 from .inventory import Inventories
 from .protected import State
+from .side_copy import SideCopies, SideCopy
 from .stillness import Stillness
 
 
 class CommittedState:
     """A snapshot's `Source`. A piece that the commit has already digested, for whatever reason, is not read again."""
 
-    def __init__(self, state: State, inventories: Inventories, rank: int, step: int) -> None:
+    def __init__(self, state: State, inventories: Inventories, rank: int, step: int, copies: SideCopies) -> None:
+        self._copies = copies
         self._state, self._inventories, self._rank = state, inventories, rank
         self._stillness = Stillness(state.large.marks(), step)
         self._serial, self._step = 0, step
 
     def note_commit(self, serial: int, step: int) -> None:
         self._serial, self._step = serial, step
+        self._copies.follow(self._state.large)
 
     def sizes(self, keys: Sequence[str]) -> dict[str, int] | None:
         pieces = self._state.large.by_key
@@ -62,6 +66,12 @@ class CommittedState:
 
     def copy(self, key: str, target: memoryview) -> None:
         self._state.large.copy(key, target)
+
+    def on_device(self) -> frozenset[str]:
+        return self._copies.keys(self._state.large)
+
+    def begin_copy(self, side: int, own: Mapped, starts: Mapping[str, int]) -> SideCopy:
+        return self._copies.begin(self._state.large, side, own, starts)
 
     def aside(self, is_clean: Callable[[], bool]) -> CommittedState:
         return _Aside(self, is_clean)

@@ -6,6 +6,7 @@ import contextlib
 import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
@@ -268,18 +269,18 @@ class LargeState:
             return self.checksum(key)
         item = self._held[key]
         may_be_still = item.kind != "optimizer" and not item.tensor.requires_grad  # then a writer wants its checksum
-        return self._digester.on_host(key, self._devices.memories(self._source(key)), may_be_still)[0]
+        return self._digester.on_host(key, self._devices.memories(self.source(key)), may_be_still)[0]
 
     def device_digests(self, keys: Iterable[str]) -> dict[str, str]:
         """The `digest` of those pieces that need not come to the host for it. For the training thread."""
-        return self._digester.on_devices({key: self._source(key) for key in keys}) if self._by_leaves() else {}
+        return self._digester.on_devices({key: self.source(key) for key in keys}) if self._by_leaves() else {}
 
     def checksum(self, key: str, copy: memoryview | None = None) -> str:
         """The XXH3-128 of a piece, or of a copy of it."""
         if self._by_leaves():
-            blocks = self._devices.memories(self._source(key)) if copy is None else (copy,)
+            blocks = self._devices.memories(self.source(key)) if copy is None else (copy,)
             return self._digester.on_host(key, blocks, with_checksum=True)[1]
-        return self._devices.digest(self._source(key), wide=True) if copy is None else xxhash.xxh3_128_hexdigest(copy)
+        return self._devices.digest(self.source(key), wide=True) if copy is None else xxhash.xxh3_128_hexdigest(copy)
 
     def checksum_for(self, key: str, digest: str) -> str | None:
         return self._digester.checksum_for(key, digest)
@@ -302,12 +303,46 @@ class LargeState:
 
     def copy(self, key: str, target: memoryview) -> None:
         """Copy a piece into a snapshot, on the training thread."""
-        tensor = self._source(key)
+        tensor, position = self.source(key), 0
+        if self._devices.is_remote(tensor):  # not directly: the target may be pinned in part, or by pages now gone
+            for block in self._devices.memories(tensor):
+                target[position : (position := position + len(block))] = block
+            return
         tensor = tensor if is_dense(tensor) else tensor.contiguous()
-        if tensor.is_cpu and tensor.nbytes < _THREADED_COPY_BYTES:
+        if tensor.nbytes < _THREADED_COPY_BYTES:
             target[:] = host_memory(tensor)
-        elif tensor.nbytes:
+        else:
             torch.frombuffer(target, dtype=torch.uint8).copy_(byte_view(tensor))
+
+    def on_main_device(self) -> frozenset[str]:
+        """The dense pieces on the device that holds the most."""
+        sources = {key: self.source(key) for key in self._held}
+        dense = {key: t for key, t in sources.items() if self._devices.is_remote(t) and t.nbytes and is_dense(t)}
+        held = Counter[torch.device]()
+        for tensor in dense.values():
+            held[tensor.device] += tensor.nbytes
+        main = max(held, key=held.__getitem__, default=None)
+        return frozenset(key for key, tensor in dense.items() if tensor.device == main)
+
+    def source_addresses(self) -> list[int]:
+        return list(map(_address_of, (self._local if self._elsewhere is None else self._elsewhere[0]).values()))
+
+    def buffers(self) -> frozenset[str]:
+        return frozenset(key for key, item in self._held.items() if item.kind == "buffer")
+
+    def counted(self, keys: Iterable[str]) -> dict[str, torch.Tensor]:
+        """Those of these pieces whose versions count, each with the tensor that has the version."""
+        return {key: self._versioned[key] for key in keys if key in self._versioned}
+
+    @property
+    def samples(self) -> bytes:
+        """Those of the last commit."""
+        return self._samples
+
+    def sample_place(self, key: str) -> tuple[int, slice]:
+        """Where in a piece's bytes its sample begins, and where it is in `samples`."""
+        at, length = self._sample_at[key], self.by_key[key].sampled
+        return _window_start(self.source(key), length), slice(at, at + length)
 
     def strides(self, key: str) -> tuple[int, ...]:
         tensor = self._local[key]
@@ -320,7 +355,7 @@ class LargeState:
 
         Unless they are to be written, they need not be finite, and only a block with some of the sample is copied.
         """
-        tensor = self._source(piece.key)
+        tensor = self.source(piece.key)
         start, position, sample = _window_start(tensor, piece.sampled), 0, b""
         for data in self._devices.memories(tensor):
             window = slice(max(0, start - position), max(0, start + piece.sampled - position))
@@ -345,7 +380,7 @@ class LargeState:
                 note_moved(len(block))
         return digest.hexdigest()
 
-    def _source(self, key: str) -> torch.Tensor:
+    def source(self, key: str) -> torch.Tensor:
         return self._local[key] if self._elsewhere is None else self._elsewhere[0][key]
 
     def redirect(self, places: Mapping[int, torch.Tensor] | None) -> None:

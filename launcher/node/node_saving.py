@@ -118,7 +118,9 @@ class NodeSaving:
             rank, grouping = allotment.rank, self.inventories.named(allotment)
             pieces = grouping.select(allotment.groups, allotment.keys) if grouping is not None else []
             record_at, keys = sum(aligned(piece.nbytes) for piece in pieces), tuple(piece.key for piece in pieces)
-            assign = m.Assign(order.number, order.call, order.step, order.side, 0, record_at, keys, digests[rank])
+            assign = m.Assign(
+                order.number, order.call, order.step, order.side, 0, record_at, keys, digests[rank], order.wait
+            )
             self._assigned[rank] = assign, grouping is not None
             self._workers.send(rank, assign)
 

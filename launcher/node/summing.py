@@ -31,6 +31,7 @@ class _Held:
     said: list[tuple[m.Message, list[int]]] = field(default_factory=list)
     due: tuple[int, ...] = ()
     copied: dict[int, list[tuple[int, float, Record | None]]] = field(default_factory=lambda: defaultdict(list))
+    changed: dict[int, str] = field(default_factory=dict)  # by snapshot, as in `Copied`
     written: list[tuple[orders.Allotment, Grouping, m.Written]] = field(default_factory=list)
     witnessed: dict[int, m.Witnessed] = field(default_factory=dict)
 
@@ -74,6 +75,7 @@ class SummaryBatch:
                 held.due = max(held.due, (message.call, message.step))
             case m.Copied():
                 held.copied[message.number].append((rank, message.seconds, self._saving.take_copy(rank, message)))
+                held.changed[message.number] = held.changed.get(message.number) or message.changed
             case m.Witnessed():
                 held.witnessed[rank] = message
             case m.Written() if write := self._saving.end_write(rank, message.file):
@@ -119,7 +121,7 @@ class SummaryBatch:
         for number, replies in held.copied.items():
             records = {rank: [record] for rank, _, record in replies if record is not None}
             seconds, summed = max(seconds for _, seconds, _ in replies), self._saving.inventories.sum_up(records)
-            copied.append(CopiedShares(number, len(records) < len(replies), seconds, summed))
+            copied.append(CopiedShares(number, len(records) < len(replies), seconds, summed, held.changed[number]))
         written = sum_up_files(held.written)
         self._send(Summary(self._attempt, described, tuple(said), held.due, tuple(copied), written, held.witnessed))
 

@@ -129,6 +129,7 @@ class CopyShares(Message):
     call: int
     step: int
     side: int
+    wait: bool = False
 
 
 # Requests, each followed by its result.

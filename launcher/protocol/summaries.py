@@ -113,6 +113,7 @@ class CopiedShares:
     missed: bool  # by any of them
     seconds: float  # the longest
     records: Records  # of the others
+    changed: str = ""  # as in `Copied`, of any of them
 
 
 @dataclass(frozen=True)

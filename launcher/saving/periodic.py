@@ -76,6 +76,7 @@ class Periodic:
         self._shares: SnapshotShares | None = None
         self._parted = False  # whether tensors that were taken for copies have turned out not to be
         self._owed = False  # a checkpoint whose snapshot failed for that reason
+        self._torn = False  # whether a rank's state has changed under a copy that training did not wait for
         self._order: _Order | None = None
         self._orders = self._misses = 0
         self._answered = (0, 0)
@@ -89,6 +90,13 @@ class Periodic:
         replies = self._replies
         if summary.due and (due := (summary.due[0], summary.due[1])) > self._due:
             self._due, self._news = due, True
+        for key in (copied.changed for copied in summary.copied if copied.changed):
+            self._torn = True
+            self._context.console.warn(
+                f"a snapshot was dropped, since {key} changed between commit() and the next update; "
+                "from now on training waits for each snapshot. To avoid that, commit after the last change of state",
+                topic="snapshot torn",
+            )
         for copied in (copied for copied in summary.copied if copied.number == self._orders):
             replies.ranks.update(*(stamped.ranks for stamped in copied.records.stamped))
             replies.missed, replies.seconds = replies.missed or copied.missed, max(replies.seconds, copied.seconds)
@@ -290,7 +298,9 @@ class Periodic:
         self._orders, self._replies = self._orders + 1, _Replies()
         self._order = _Order(self._orders, call, step, side, checkpoint)
         self._shares.tell_nodes(everything=self._parted)
-        self._ranks.group.tell_roster(CopyShares(self._orders, call, step, side))
+        # A checkpoint of a step that the user has named could not be taken again.
+        wait = self._torn or demanded or (checkpoint and self._schedule.checkpoints.falls_on(step))
+        self._ranks.group.tell_roster(CopyShares(self._orders, call, step, side, wait))
         return True
 
     def _collect(self) -> None:
