@@ -397,8 +397,8 @@ class AgentGuard(Guard):
                 self._finite.check(large, parts[-1], step, False, None)
             self._agent.journal.append(pack(parts))
             with self._marking:
+                self._agent.journal.mark(self.call, serial, step, serial, self._broken_off)
                 self._agent.gate.leave(serial)
-                self._mark(serial)
 
         self._observer.committed(serial, step, False)
         wait = self._devices.end_commit()

@@ -42,6 +42,10 @@ class Devices:
     def is_remote(self, tensor: torch.Tensor) -> bool:
         return not tensor.is_cpu
 
+    def is_pinned(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor is on the host, where a copy that is still queued on a device may write to it."""
+        return tensor.is_cpu and tensor.is_pinned()
+
     def runtime(self, device: torch.device) -> Any:
         return torch.get_device_module(device.type)
 
@@ -113,7 +117,7 @@ class Devices:
         if not self._streams:
             return None
         self._landed, self._committing = 0, threading.get_ident()
-        return LateReads(self.fetch, self.is_prepared_for)
+        return LateReads(self.fetch, self.is_prepared_for, lambda t: self.catch_up() if self.is_pinned(t) else None)
 
     def end_commit(self) -> Callable[[], None]:
         """Returns what waits, on any thread, for all that the commit has queued, and raises if an abort released it."""
@@ -132,7 +136,7 @@ class Devices:
         return wait
 
     def catch_up(self) -> None:
-        """Before a commit reads on another stream than the training's, where its update may still be queued."""
+        """Before a commit reads other than on the training stream, where its update may still be queued."""
         if self._committing == threading.get_ident():
             self._committing = None
             self.drain()
@@ -148,7 +152,7 @@ class Devices:
         return target
 
     def is_prepared_for(self, tensor: torch.Tensor) -> bool:
-        return tensor.device in self._streams
+        return tensor.device in self._streams and self.is_remote(tensor)
 
     def marker(self, tensors: Iterable[torch.Tensor]) -> Callable[[], bool]:
         """Returns what tells, without waiting, whether their devices have done the work that is queued by now."""

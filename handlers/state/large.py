@@ -117,6 +117,10 @@ class Windows:
 
     def read_late(self, reads: LateReads) -> Callable[[], bytes]:
         """`read` with no wait. Returns what gives the bytes once `reads` have arrived."""
+        if self._any_pinned is None:
+            self._any_pinned = any(map(self._devices.is_pinned, self._tensors))
+        if self._any_pinned:
+            self._devices.catch_up()
         groups = zip(self._groups, self._gatherers, strict=True)
         parts = [reads.read(gatherer) if remote else b"".join(host) for (host, remote), gatherer in groups]
         return lambda: b"".join([reads.value(part) if isinstance(part, int) else part for part in parts])
@@ -131,7 +135,9 @@ class Windows:
         self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # or a view could outlive its memory
         self._devices.prepare(self._tensors)
         self._groups: list[tuple[list[memoryview], list[torch.Tensor]]] = []
-        for _, group in itertools.groupby(self._tensors, key=lambda tensor: tensor.device):
+        for _, group in itertools.groupby(
+            self._tensors, key=lambda tensor: (tensor.device, self._devices.is_remote(tensor))
+        ):
             host, remote = [], []
             for tensor in group:
                 dense, length = is_dense(tensor), self.length(tensor)
@@ -141,6 +147,7 @@ class Windows:
                 else:
                     host.append(host_memory(tensor if dense else byte_view(tensor))[start : start + length])
             self._groups.append((host, remote))
+        self._any_pinned: bool | None = None
         self._gatherers = [Gatherer(remote) for _, remote in self._groups]
 
 

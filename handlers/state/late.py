@@ -38,9 +38,14 @@ _thread = _Thread()
 
 
 class LateReads:
-    def __init__(self, fetch: Fetch, takes: Callable[[torch.Tensor], bool]) -> None:
-        """`takes` says whether a tensor is one for `fetch`."""
-        self._fetch, self._takes = fetch, takes
+    def __init__(
+        self,
+        fetch: Fetch,
+        takes: Callable[[torch.Tensor], bool],
+        ready: Callable[[torch.Tensor], None] = lambda _: None,
+    ) -> None:
+        """`takes` says whether a tensor is one for `fetch`. `ready` is called before any other is read at once."""
+        self._fetch, self._takes, self._ready = fetch, takes, ready
         self._targets: list[torch.Tensor] = []
         self._values: list[bytes] | None = None
         self._placeholders: dict[bytes, tuple[int, str]] = {}  # the read, and its format if it is a number
@@ -64,6 +69,7 @@ class LateReads:
 
     def placeholder(self, tensor: torch.Tensor, number_format: str = "") -> bytes | None:
         if not tensor.numel() or not self._takes(tensor):
+            self._ready(tensor)
             return None
         name = _PREFIX + next(_names).to_bytes(_NAME_BYTES - len(_PREFIX), "little")
         read = self.read(lambda: byte_view(tensor.detach().resolve_conj().resolve_neg().contiguous()))

@@ -1,15 +1,18 @@
 """The ordering rules for a GPU, on a simulated one: work is queued, and happens only when something waits for it."""
 
+import subprocess
 import threading
 
 import pytest
 import torch
 from support.in_process_job import InProcessJob
+from support.launching import SCRIPTS
+from support.network import need
 from support.simulated_device import POOL_STREAMS, Blocked, Group, Simulated, stuck_in
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from safelaunch.handlers.state import devices
+from safelaunch.handlers.state import devices, driver
 
 
 class Queued(torch.optim.Optimizer):
@@ -124,3 +127,21 @@ def test_the_simulated_device_runs_late_and_counts_its_waits():
         graph.replay()
         assert values.tolist() == [3] * 4
     assert [wait.what for wait in gpu.synchronisations][:2] == ["_local_scalar_dense.default", "cpu"]
+
+
+def test_our_stream_is_non_blocking_and_in_the_devices_own_context(tmp_path, monkeypatch):
+    need("cc")
+    subprocess.run(["cc", "-shared", "-fPIC", "-o", tmp_path / "driver.so", SCRIPTS / "fake_driver.c"], check=True)
+    monkeypatch.setattr(driver, "LIBRARY", str(tmp_path / "driver.so"))
+    assert [driver.create_stream(index) - (1 << 40) for index in (0, 3)] == [1, 16 * 3 + 1]
+    with pytest.raises(OSError, match="cuDeviceGet gave error 101"):
+        driver.create_stream(8)
+
+
+def test_without_the_driver_a_rescue_takes_a_stream_of_torch_and_says_so(tmp_path, monkeypatch):
+    job, gpu, said = InProcessJob(tmp_path), Simulated(), []
+    monkeypatch.setattr(devices, "remark", said.append)
+    monkeypatch.setattr(driver, "LIBRARY", str(tmp_path / "absent.so"))
+    gpu.create_stream = lambda device: driver.create_stream(0)
+    job.protect(gpu, model=nn.Linear(1, 1)).commit()
+    assert job.save().exists() and "must share a stream" in said[0]

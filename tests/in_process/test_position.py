@@ -6,6 +6,7 @@ import itertools
 import queue
 import random
 import threading
+import traceback
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from safelaunch.checkpoint import read_manifest
 from safelaunch.handlers import ResumableLoader, protect
 from safelaunch.handlers.control import remarks
+from safelaunch.handlers.data import lookahead
 from safelaunch.handlers.state import generators
 
 pytestmark = pytest.mark.filterwarnings("ignore:'set_vital' is deprecated")
@@ -304,6 +306,24 @@ def no_false_alarm(monkeypatch):
 @pytest.mark.parametrize("name", LOOPS)
 def test_each_loop(tmp_path, name):
     assert_resumes_from_every_step(tmp_path, LOADERS["shuffled"], LOOPS[name])
+
+
+@pytest.mark.parametrize("name", ["copies three ahead", "windows_partly_altered"])
+def test_inputs_on_a_gpu_are_matched_with_their_batches_only_at_the_commit(tmp_path, monkeypatch, name):
+    class Arrival:
+        def __init__(self, sample):
+            self.source, self.target = sample.clone(), torch.full_like(sample, -1)
+
+        def query(self):
+            assert "commit" in [frame.name for frame in traceback.extract_stack()]
+            self.target.copy_(self.source)
+            asked.append(self)
+            return True
+
+    asked = []
+    monkeypatch.setattr(lookahead, "_to_host", lambda sample: ((arrival := Arrival(sample)).target, arrival))
+    assert_resumes_from_every_step(tmp_path, LOADERS["shuffled"], LOOPS[name])
+    assert asked
 
 
 def test_an_epoch_that_is_listed_after_an_empty_resumed_one_counts(tmp_path):

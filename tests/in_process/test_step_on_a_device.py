@@ -167,6 +167,22 @@ def test_on_request_a_commit_counts_before_it_returns(tmp_path, monkeypatch):
     assert len(gpu.waits()) == 2 and job.ranks[0].journal.records()[-1].step == WARM + 1
 
 
+@pytest.mark.parametrize("length", [4, 20000], ids=["small", "large"])
+def test_a_commit_waits_for_a_copy_into_protected_memory_of_the_host(tmp_path, length):
+    job, gpu, kept = InProcessJob(tmp_path), Simulated(), {"copy": torch.zeros(length)}
+    gpu.pin(kept["copy"].data_ptr(), kept["copy"].nbytes)
+    model = nn.Linear(1, 1)
+    model.register_buffer("on_device", torch.zeros(1))
+    guard = job.protect(gpu, model=model, kept=kept)
+    for value in (1, 2, 3):
+        with guard.updating():
+            gpu.copy_to_host(kept["copy"], torch.full((length,), float(value)))
+        guard.commit()
+    resumed = {"copy": torch.zeros(length)}
+    InProcessJob(tmp_path, job.save()).protect(model=model, kept=resumed)
+    assert resumed["copy"].eq(3).all()
+
+
 def test_a_commit_passes_torch_no_more_tensors_for_a_larger_model(tmp_path):
     class Operands(torch.overrides.TorchFunctionMode):
         count = 0

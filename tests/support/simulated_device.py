@@ -269,7 +269,7 @@ class Simulated(devices.Devices):
     # As `Devices`.
 
     def is_remote(self, tensor):
-        return True
+        return not self.is_pinned(tensor)
 
     def runtime(self, device):
         return self
