@@ -51,7 +51,8 @@ def measure(tensors):
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    for way, gathering.PLAIN_READS in (("by a table", gathering.PLAIN_READS), ("by torch.cat", STEPS)):
+    for way, plain_reads in (("by a table", gathering.PLAIN_READS), ("by torch.cat", STEPS)):
+        gathering.PLAIN_READS = plain_reads
         for tensors in (150, 1500):
             reads, commit = measure(tensors)
             print(f"{tensors:5} parameter tensors, {way}: samples {reads:.3f} ms, commit() {commit:.3f} ms")

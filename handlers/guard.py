@@ -1,4 +1,4 @@
-"""`protect` and `Guard`: what a training loop calls."""
+"""`protect`, and the guard that it gives under the launcher."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,14 +23,14 @@ from .control import pulse, restoring
 from .control.protection import Protection
 from .control.remarks import not_exact, remark
 from .data.feeders import Feeders
-from .data.loader import LoaderSlot
 from .data.skipping import LoaderSkip, refusal
 from .drill import rehearsal
 from .failure import capture
 from .failure.training_loops import TrainingLoops
 from .gc_pause import rare_collections
+from .plain_guard import Guard
 from .resume import lineage
-from .resume.observer import Observer, modules_of, watch_gradients
+from .resume.observer import Observer, modules_of
 from .resume.resume_check import ResumeCheck
 from .settings.review import SETTINGS, Review
 from .slots.base import Slot
@@ -47,76 +46,14 @@ from .state.settling import OpenCommit
 from .state.side_copy import SideCopies
 from .state.trial import try_restoring
 
+__all__ = ["AgentGuard", "Guard", "protect"]
+
 _Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 _REPLACED = "this guard was replaced by a later call of protect(); pass all objects to one call"
 _CAPTURED = "commit() was called while a CUDA graph was being captured; call it after each replay()"
 _SETTLING_SECONDS = 5.0  # that a rank which has failed gives its device, to finish the last commit
 WAIT_VARIABLE = "SAFELAUNCH_WAIT_AT_COMMIT"
 _FETCHED = 32  # this far above a loader's bit in `broken_off`, another says that it had given one more batch
-
-
-class Guard:
-    """Marks where steps end. Made by `protect`; this base class is what a script gets without the launcher."""
-
-    def __init__(self, slots: list[Slot]) -> None:
-        self._step = 0
-        self._deferred = 0  # commits in the middle of an accumulation window, which count with the one that ends it
-        self._resumed = False
-        self._slots = slots
-        self._gatherers = [slot for slot in slots if type(slot).holds_gradients is not Slot.holds_gradients]
-        self._loaders = [slot for slot in slots if isinstance(slot, LoaderSlot)]
-        for loader in self._loaders:
-            loader.follow_gradients(watch_gradients(slots))
-
-    @property
-    def step(self) -> int:
-        """The number of finished steps, in this attempt and all before it."""
-        return self._step + self._deferred
-
-    @property
-    def resumed(self) -> bool:
-        """Whether `protect` restored a checkpoint."""
-        return self._resumed
-
-    def commit(self) -> None:
-        """End a step. Call it after the last change of state, and before any collective for logging."""
-        if self.is_accumulating():
-            self._deferred += 1
-        else:
-            step, self._deferred = self.step + 1, 0
-            self._commit(step, goes_on=None)
-
-    def is_accumulating(self) -> bool:
-        """Whether an object holds gradients for an update that has not begun. A commit now would lose them."""
-        return any(slot.holds_gradients() for slot in self._gatherers)
-
-    def _commit(self, step: int, goes_on: bool | None) -> None:
-        for loader in self._loaders:
-            loader.commit()
-        self._step = step
-        if rehearsal.current is not None:
-            rehearsal.current.committed(self._slots, self._step, by_hand=True)
-
-    def save(self, keep: bool = False) -> None:
-        """Have the last commit written as a checkpoint, in the background. `keep` makes it a milestone.
-
-        Call it between a commit and the next update, on one rank or on all. It returns once the state is copied.
-        """
-        if isinstance(keep, str | bytes | os.PathLike):
-            raise TypeError("save() takes no path: the checkpoint goes into the run directory. Try save(keep=True)")
-        self._save(bool(keep))
-
-    def _save(self, keep: bool) -> None:
-        remark("save() saves nothing without the safelaunch launcher")
-
-    @contextmanager
-    def updating(self) -> Iterator[None]:
-        """Mark an update that no protected torch optimizer makes. The state is dirty until the next `commit`."""
-        self._begin_update()
-        yield
-
-    def _begin_update(self) -> None:
-        pass
 
 
 class AgentGuard(Guard):

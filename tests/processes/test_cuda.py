@@ -14,7 +14,8 @@ NCCL = pytest.param("nccl", marks=pytest.mark.skipif(torch.cuda.device_count() <
 def test_faults_resume_exactly(tmp_path, undisturbed, backend):
     config = {"device": "cuda", "backend": backend}
     faults = in_turn(fault("exception", 1, 3), fault("kill", 0, 6), fault("segfault", 1, 9))
-    result = train(tmp_path, faults=faults, **config).succeeded()
+    waiting = {"SAFELAUNCH_WAIT_AT_COMMIT": "1"}  # or a kill may come before the device has finished the step before
+    result = train(tmp_path, faults=faults, env=waiting, **config).succeeded()
     assert result.finals() == undisturbed(**config)
     assert [result.report(attempt)["recovery"]["resume_step"] for attempt in range(3)] == [2, 5, 8]
     assert "starting workers cold" not in result.stderr
