@@ -195,6 +195,14 @@ def test_a_buffer_is_pinned_once_and_anew_when_its_pages_change_or_it_is_replace
     assert len(gpu.registered) == len(old) and old != set(gpu.registered)
 
 
+def test_pages_that_were_freed_and_made_again_between_two_copies_are_pinned_anew(training):
+    training.snapshot_step(), training.reply()
+    own, before = training.copier._maps[0][1], training.gpu.registrations
+    own.use_for({"all": len(own.memory)}, ())  # as a copy at rest may, which must not call the driver
+    training.snapshot_step()
+    assert training.reply().stored and training.gpu.registrations == 2 * before
+
+
 def test_a_frozen_piece_is_compared_on_the_device_and_an_edit_of_it_is_seen(training):
     for _ in range(2):
         training.snapshot_step(), training.reply()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import threading
 
 import torch
 import torch.distributed as dist
@@ -26,6 +27,7 @@ for step in range(guard.step + 1, 11):
     point("forward", step)
     with guard.updating():
         gpu.launch(lambda step=step: state["table"].mul_(0.5).add_(step))
+    gpu.before_side_copy = lambda step=step: note(copy=[ATTEMPT, step, threading.current_thread().name])
     if is_edited := (RANK, ATTEMPT, step) == (1, 0, CONFIG.get("edit")):
         gpu.before_side_copy = held = Blocked()
     guard.commit()
