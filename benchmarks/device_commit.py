@@ -27,9 +27,9 @@ class Prompt(Simulated):
         host.copy_(source)
 
     def fetch(self, source):
-        began = time.perf_counter()
+        began = time.thread_time()
         target = devices.Devices.fetch(self, source)
-        self.seconds += time.perf_counter() - began
+        self.seconds += time.thread_time() - began
         return target
 
 

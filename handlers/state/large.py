@@ -100,6 +100,8 @@ class Windows:
 
     def __init__(self, tensors: Sequence[torch.Tensor], devices: Devices, most: int | None) -> None:
         self._tensors, self._devices, self._most = list(tensors), devices, most
+        self._gatherers: list[Gatherer] = []
+        self._any_pinned: bool | None = None
         self.aim()
 
     def length(self, tensor: torch.Tensor) -> int:
@@ -147,7 +149,7 @@ class Windows:
                 else:
                     host.append(host_memory(tensor if dense else byte_view(tensor))[start : start + length])
             self._groups.append((host, remote))
-        self._any_pinned: bool | None = None
+        self._any_pinned = None
         self._gatherers = [Gatherer(remote) for _, remote in self._groups]
 
 
