@@ -15,18 +15,21 @@ from safelaunch.handlers import protect
 
 driver, nccl = (ctypes.CDLL(os.path.join(CONFIG["libraries"], name)) for name in ("libcuda.so.1", "libnccl.so.2"))
 sticky = ctypes.c_int.in_dll(driver, "sticky")
-state = SimpleNamespace(error=ErrorType.SUCCESS, looks=threading.Semaphore(0))
+state = SimpleNamespace(error=ErrorType.SUCCESS, wanted=0, looked=threading.Event())
 
 
 def get_error(backend):
-    state.looks.release()
+    state.wanted -= 1
+    if state.wanted == 0:
+        state.looked.set()
     return state.error
 
 
 def await_looks(count):
-    state.looks = threading.Semaphore(0)
-    for _ in range(count):
-        state.looks.acquire()
+    """Stand at one instruction until the watch has looked so often. Each look asks once for each type of device."""
+    state.looked.clear()
+    state.wanted = count * len(dist.group.WORLD._device_types)
+    state.looked.wait()
 
 
 def synchronize():
@@ -54,7 +57,7 @@ def strike(kind):
         sticky.value = 710
         synchronize()
     elif kind == "abort":  # as the watchdog does when it meets the error first
-        await_looks(4)  # a look asks each device's backend, so one has ended by now
+        await_looks(2)
         sticky.value = 700
         threading.Thread(target=ctypes.CDLL("libstdc++.so.6")._ZSt9terminatev).start()
         synchronize()
@@ -69,7 +72,7 @@ def strike(kind):
             raise dist.DistBackendError("NCCL error")
         except dist.DistBackendError:
             lose_the_network()
-            await_looks(16)
+            await_looks(9)
             state.error = ErrorType.SUCCESS  # as in a new group
 
 
