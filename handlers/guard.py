@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -82,7 +83,9 @@ class AgentGuard(Guard):
         self._broken_off = 0
         self._marking = threading.RLock()  # the end of a loader's loop, which marks, may come in a garbage collection
         self._waits = os.environ.get(WAIT_VARIABLE, "0") not in ("", "0")
-        self._has_seen_update = self._has_hidden_updates = False
+        self._has_seen_update = False
+        # Until then: the graphs replayed since the last commit, and those that led to a commit with no gate passed.
+        self._replayed, self._suspects = WeakSet[Any](), WeakSet[Any]()
         self._committed_at = time.monotonic()
         self._skip: LoaderSkip | None = None
         if begun.skip_batches and self.by_hand and not self._loaders:
@@ -224,12 +227,14 @@ class AgentGuard(Guard):
 
         return gated
 
-    def _before_replay(self, holds_update: bool) -> None:
+    def _before_replay(self, graph: object, holds_update: bool) -> None:
         # A step that was compiled, or captured before we could look, runs no hook that would tell which graph has it.
         if holds_update:
             self._begin_update_untraced()
-        elif self._has_hidden_updates and not self._has_seen_update and not self._devices.is_capturing():
-            self._become_dirty_untraced()
+        elif not self._has_seen_update and not self._devices.is_capturing():
+            self._replayed.add(graph)
+            if graph in self._suspects:
+                self._become_dirty_untraced()
 
     def _begin_update(self) -> None:
         self._has_seen_update = True
@@ -269,7 +274,10 @@ class AgentGuard(Guard):
             raise RuntimeError(_CAPTURED)
         if not self._agent.gate.updating:
             self._become_dirty()
-            self._has_hidden_updates = self.by_hand and bool(self._hooks) and not self._gatherers
+            if self.by_hand and self._hooks and not self._gatherers:
+                self._suspects |= self._replayed
+        if not self._has_seen_update:
+            self._replayed.clear()
         untouched = untouched and self.why_dirty() is None
         self._observer.before_commit()
         for loader in self._loaders:
@@ -345,7 +353,12 @@ class AgentGuard(Guard):
     def _save(self, keep: bool) -> None:
         if self._agent.holder is not self:
             raise RuntimeError(_REPLACED)
+        if self._devices.settler.defer(lambda: self._save(keep)):
+            return
         self.settle()
+        if self._agent.gate.updating and self._suspects and not self._has_seen_update:
+            remark("save() saved nothing, since a CUDA graph that may hold the update was replayed after commit()")
+            return
         if self._agent.gate.updating:
             raise RuntimeError(
                 f"save() was called in the middle of an update, which has overwritten the state of step {self._step}; "

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import inspect
 import operator
+import os
 import sys
 import weakref
 from collections.abc import Callable, Iterable
@@ -247,9 +248,25 @@ def group_errors() -> dict[str, str]:
     return states
 
 
-def failed_group() -> str | None:
-    """The name of a process group whose kernels may have been released by an abort, onto garbage."""
-    return next((name for name, state in group_errors().items() if state != "SUCCESS"), None)
+def may_have_aborted(state: str) -> bool:
+    """Whether an abort may have released, onto garbage, the kernels of a group that is in this state.
+
+    In mode 0 the watchdog aborts nothing. The script still can, and so does a wait that times out or meets an error.
+    """
+    if state == "SUCCESS":
+        return False
+    blocks = any(os.environ.get(f"{prefix}NCCL_BLOCKING_WAIT", "0") != "0" for prefix in ("TORCH_", ""))
+    if blocks or os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING") != "0":
+        return True
+    return (state != "TIMEOUT" and _open_waits > 0) or _aborts > 0
+
+
+def failed_group(only_aborted: bool = False) -> str | None:
+    """The name of a process group that may have been aborted, or else one that cannot go on. A slow one can."""
+    for name, state in group_errors().items():
+        if may_have_aborted(state) or not (only_aborted or state in ("SUCCESS", "TIMEOUT")):
+            return name
+    return None
 
 
 def is_leaving_group(frames: Iterable[FrameType]) -> bool:
@@ -314,7 +331,8 @@ def uses_gpu() -> bool:
     return bool(sys.modules["torch"].cuda.is_initialized())
 
 
-_collectives = _waits = 0
+_collectives = _waits = _open_waits = 0
+_aborts = 0  # the script's, with the waits that have failed or are under a timeout now
 _unawaited = False  # the last collective was asynchronous, and nothing has waited since
 _transferred = _captured_transfer = False
 
@@ -346,10 +364,20 @@ def show_waits() -> None:
 
         # pybind11 knows by this name and first argument that the call is not a subclass's override.
         def wait(self: Any, *args: Any, **kwargs: Any) -> Any:
-            global _waits, _unawaited
-            if place and not is_compiling():  # naming `place` here lets `waiting_in` read it from the frame
-                _waits, _unawaited = _waits + 1, False
-            return original(self, *args, **kwargs)
+            global _waits, _unawaited, _open_waits, _aborts
+            if not place or is_compiling():  # naming `place` here lets `waiting_in` read it from the frame
+                return original(self, *args, **kwargs)
+            _waits, _unawaited, is_timed = _waits + 1, False, bool(args or kwargs)
+            _open_waits += 1
+            _aborts += is_timed
+            try:
+                return original(self, *args, **kwargs)
+            except BaseException:
+                _aborts += 1
+                raise
+            finally:
+                _aborts -= is_timed
+                _open_waits -= 1
 
         hide_from_compiler(wait)
         kind.wait = wait
@@ -358,8 +386,22 @@ def show_waits() -> None:
         if (c10d := getattr(torch._C, "_distributed_c10d", None)) is not None:
             patch(c10d.Work, "Work.wait", torch.compiler.is_compiling)
             patch(torch._C.Future, "Future.wait", torch.compiler.is_compiling)
+            for name in ("ProcessGroup", "Backend", "ProcessGroupNCCL"):
+                if "abort" in getattr(getattr(c10d, name, None), "__dict__", ()):
+                    count_aborts(getattr(c10d, name))
 
     when_imported("torch", patch_both)
+
+
+def count_aborts(kind: Any) -> None:
+    original = kind.abort
+
+    def abort(self: Any, *args: Any, **kwargs: Any) -> Any:
+        global _aborts
+        _aborts += 1
+        return original(self, *args, **kwargs)
+
+    kind.abort = abort
 
 
 def hide_from_compiler(*functions: Any) -> None:

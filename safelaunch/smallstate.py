@@ -8,7 +8,9 @@ from __future__ import annotations
 import io
 import marshal
 import pickle
+import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Protocol
 
 import torch
@@ -20,6 +22,9 @@ Read = Callable[[torch.Tensor], "bytes | None"]
 Link = tuple[str, bool]  # the key of a weight or buffer, and whether a tensor is that very object or a view of it
 
 _PARAMETER, _TRAINED = 1, 2  # the bits of a tensor's role
+
+# Is given each tensor whose memory is about to be pickled, also through a NumPy view. A queued copy may write to it.
+before_read: ContextVar[Callable[[torch.Tensor], None] | None] = ContextVar("before_read", default=None)
 
 
 class Neighbours(Protocol):
@@ -50,16 +55,35 @@ def _load_protected(name: str) -> object:
     raise pickle.UnpicklingError("this state refers to another protected object; read it with smallstate.loads")
 
 
+def _tensor_under(value: object) -> torch.Tensor | None:
+    numpy = sys.modules.get("numpy")
+    while numpy is not None and isinstance(value, numpy.ndarray):
+        value = value.base
+    return value if isinstance(value, torch.Tensor) else None
+
+
+def _is_built_in(state: Any) -> bool:
+    """The quickest way to learn it. NumPy's arrays pass too."""
+    try:
+        marshal.dumps(state)
+    except ValueError:
+        return False
+    return True
+
+
 class _Pickler(pickle.Pickler):
     def __init__(
         self, file: io.BytesIO, is_large: Callable[[torch.Tensor], bool], neighbours: Neighbours | None, read: Read
     ) -> None:
         super().__init__(file, protocol=5)
         self._is_large, self._neighbours, self._read = is_large, neighbours, read
+        self._ready = before_read.get()
         self.large: list[torch.Tensor] = []
 
     def reducer_override(self, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
+            if self._ready is not None and (owner := _tensor_under(value)) is not None:
+                self._ready(owner)
             name = self._neighbours and self._neighbours.name_of(value)
             return (_load_protected, (name,)) if name else NotImplemented
         if value.is_nested or value.is_meta:
@@ -70,6 +94,8 @@ class _Pickler(pickle.Pickler):
         if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_quantized:
             return NotImplemented
         if (data := self._read(value)) is None:
+            if self._ready is not None:
+                self._ready(value)
             host = value.detach().cpu().resolve_conj().resolve_neg().contiguous()
             data = bytes(host_memory(host))
         return _load_small, (data, dtype_name(value.dtype), tuple(value.shape), value.device.type, *self._ties(value))
@@ -127,11 +153,7 @@ def dumps(
     read: Read = lambda _: None,
 ) -> tuple[bytes, list[torch.Tensor]]:
     """`read` may supply what is pickled for a small tensor's bytes."""
-    try:
-        marshal.dumps(state)  # the quickest way to learn that it holds built-in types only
-    except ValueError:
-        pass
-    else:
+    if before_read.get() is None and _is_built_in(state):
         return pickle.dumps(state, 5), []
     file = io.BytesIO()
     pickler = _Pickler(file, is_large, neighbours, read)

@@ -18,6 +18,7 @@ from ..failure.error_watch import ErrorWatch, MainThread
 from ..failure.recorder_adapter import Recorders
 from ..gc_pause import without_gc
 from ..learning import diary
+from ..state import graphs
 
 _IDLE_SECONDS = 0.002  # of processor time between two pulses, which a blocked thread stays below
 _REREAD_PULSES = 4
@@ -151,9 +152,12 @@ class PulseSender:
 
     def _read_record(self, doubtful: bool) -> None:
         """Once for each standstill. Where the counts may not show that a collective has ended, again now and then."""
+        if graphs.is_capturing():  # a read queries the entries' events, which can invalidate the capture
+            return
         since = self._pulses_since_read
         if since is None or (doubtful and self._collective is not None and since >= _REREAD_PULSES):
-            self._collective, since = self._recorders.oldest_pending(), 0
+            is_timed = self._errors is None or not self._errors.ignores_timeouts()
+            self._collective, since = self._recorders.oldest_pending(is_timed), 0
         self._pulses_since_read = since + 1
 
     def _watch_errors(self, main: int, look: Look, moves: int) -> bool:

@@ -63,11 +63,17 @@ class ErrorWatch:
             self._undo = native_adapter.before_terminate(self._report_abort)
         # A rank that makes progress calls CUDA, and meets its errors by itself.
         device_error = self._device.error(_ANSWER_SECONDS) if now > self._progress_at else None
+        if self.ignores_timeouts():
+            states = {name: state for name, state in states.items() if state != "TIMEOUT"}
         if (error := _describe(states, device_error)) is None:
             self._found_at = None
         elif self._is_stuck(main, now):
             self._report(error, device_error)
         return True
+
+    def ignores_timeouts(self) -> bool:
+        """Whether the user has turned NCCL's off. The state TIMEOUT then only tells of a slow collective, for good."""
+        return self._script_handles and not torch_adapter.may_have_aborted("TIMEOUT")
 
     def _is_stuck(self, main: MainThread, now: float) -> bool:
         if self._found_at is None:

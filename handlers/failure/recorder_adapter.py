@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import math
 import pickle
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from safelaunch.messages import Collective
@@ -41,10 +43,12 @@ class Recorders:
         pending = any(begun > ended for begun, ended in gloo) or any(begun != ended for begun, ended in nccl)
         return CollectiveCounts(total, pending, doubtful=bool(nccl) and torch_adapter.has_transferred())
 
-    def oldest_pending(self) -> Collective | None:
+    def oldest_pending(self, nccl_is_timed: bool = True) -> Collective | None:
         found = [(entry, _describe(entry)) for entry in _unretired(_read(self._gloo))]
-        if _unretired(_read(self._nccl)):
-            found.extend(_pending_in_nccl(_read(self._nccl, ended=True)))
+        with contextlib.suppress(RuntimeError):  # CUDA refuses to query an event that was recorded in a capture
+            if _unretired(_read(self._nccl)):
+                for entry, call in _pending_in_nccl(_read(self._nccl, ended=True)):
+                    found.append((entry, call if nccl_is_timed else replace(call, timeout=math.inf)))
         return min(found, key=lambda pair: pair[0]["time_created_ns"])[1] if found else None
 
 

@@ -101,8 +101,8 @@ class Devices:
         self.settler.finish()
         self.refuse_aborted()
 
-    def refuse_aborted(self) -> None:
-        if (group := torch_adapter.failed_group()) is not None:
+    def refuse_aborted(self, only_aborted: bool = False) -> None:
+        if (group := torch_adapter.failed_group(only_aborted)) is not None:
             raise RuntimeError(f"NCCL communicator was aborted in process group {group}; this step is not valid")
 
     def is_capturing(self) -> bool:
@@ -124,14 +124,16 @@ class Devices:
         self._committing, events = None, []
         for device in self._streams:
             runtime = self.runtime(device)
-            events.append(runtime.Event(blocking=True) if device.type == "cuda" else runtime.Event())  # or it spins
-            events[-1].record(runtime.current_stream(device))
+            event = runtime.Event(blocking=True) if device.type == "cuda" else runtime.Event()  # or it spins
+            event.record(runtime.current_stream(device))
+            events.append((device, event))
 
         def wait() -> None:
-            for event in events:
-                if not event.query():
-                    event.synchronize()
-            self.refuse_aborted()
+            for device, event in events:
+                with self.runtime(device).device(device):  # a new thread's is the first, where it could make a context
+                    if not event.query():
+                        event.synchronize()
+            self.refuse_aborted(only_aborted=True)  # any other error is of work that was queued after the commit
 
         return wait
 
@@ -159,11 +161,14 @@ class Devices:
         if not self._streams:
             return lambda: True
         remote = {tensor.device for tensor in tensors if self.is_remote(tensor)} & self._streams.keys()
-        events = [self.runtime(device).current_stream(device).record_event() for device in remote]
+        events = {device: self.runtime(device).current_stream(device).record_event() for device in remote}
 
         def is_reached() -> bool:
-            with self.beside_capture():
-                return all(event.query() for event in events)
+            for device, event in events.items():
+                with self.beside_capture(), self.runtime(device).device(device):
+                    if not event.query():
+                        return False
+            return True
 
         return is_reached
 

@@ -15,7 +15,7 @@ from ..torch_adapter import hide_from_compiler
 
 _capturing: weakref.WeakSet[Any] = weakref.WeakSet()
 _updates: weakref.WeakSet[Any] = weakref.WeakSet()
-_listener: Callable[[bool], None] | None = None
+_listener: Callable[[Any, bool], None] | None = None
 _updates_replayed = 0
 
 
@@ -38,21 +38,27 @@ def follow(kind: Any) -> Callable[[], None]:
 
     @functools.wraps(begin)
     def capture_begin(self: Any, *args: Any, **kwargs: Any) -> None:
-        begin(self, *args, **kwargs)
+        _capturing.add(self)  # first, since other threads must keep off from the start
+        try:
+            begin(self, *args, **kwargs)
+        except BaseException:
+            _capturing.discard(self)
+            raise
         _updates.discard(self)
-        _capturing.add(self)
 
     @functools.wraps(end)
     def capture_end(self: Any, *args: Any, **kwargs: Any) -> None:
-        _capturing.discard(self)
-        end(self, *args, **kwargs)
+        try:
+            end(self, *args, **kwargs)
+        finally:
+            _capturing.discard(self)
 
     @functools.wraps(launch)
     def replay(self: Any, *args: Any, **kwargs: Any) -> None:
         global _updates_replayed
         _updates_replayed += (is_update := self in _updates)
         if _listener is not None:
-            _listener(is_update)
+            _listener(self, is_update)
         launch(self, *args, **kwargs)
 
     hide_from_compiler(replay)
@@ -74,7 +80,7 @@ def updates_replayed() -> int:
     return _updates_replayed
 
 
-def before_replay(listener: Callable[[bool], None] | None) -> None:
-    """`listener` gets whether the graph is known to hold an update. None ends that."""
+def before_replay(listener: Callable[[Any, bool], None] | None) -> None:
+    """`listener` gets the graph, and whether it is known to hold an update. None ends that."""
     global _listener
     _listener = listener

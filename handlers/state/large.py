@@ -172,9 +172,10 @@ class LargeState:
             if item.kind != "optimizer" and not item.tensor.is_inference()
         }
         # Each look at a tensor is a cache miss or two. Weights are swapped through `.data` one by one, so a commit
-        # looks at all their addresses. An optimizer's tensors move together if at all, so a few of them will do.
+        # looks at all their addresses. An optimizer's tensors move together if at all, so a few of them will do,
+        # but not on a device: a read by a stale address can be an illegal access.
         few = [key for key, item in self._held.items() if item.kind == "optimizer"][::_OPTIMIZER_STRIDE]
-        others = [key for key, item in self._held.items() if item.kind != "optimizer"]
+        others = [k for k, item in self._held.items() if item.kind != "optimizer" or devices.is_remote(self._local[k])]
         self._watched = [self._local[key] for key in (*others, *few)]
         self._addresses = list(map(_address_of, self._watched))
         self._versioned_tensors = list(self._versioned.values())

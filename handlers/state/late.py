@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from safelaunch.smallstate import before_read
 from safelaunch.tensors import byte_view, host_memory
 
 from ..torch_adapter import scaler_state
@@ -57,9 +58,11 @@ class LateReads:
     def during(self, capture: Callable[[], T]) -> T:
         """Call `capture`, in which this module's functions give placeholders."""
         before, _thread.reads = _thread.reads, self
+        token = before_read.set(self._ready)
         try:
             return capture()
         finally:
+            before_read.reset(token)
             _thread.reads = before
 
     def read(self, source: Callable[[], torch.Tensor]) -> int:

@@ -18,6 +18,7 @@ class OpenCommit:
         self.ended = threading.Event()
         self._wait, self._close, self._announce = wait, close, announce
         self._lock = threading.Lock()
+        self.deferred: dict[int, list[Callable[[], None]]] = {}  # for each thread that may hold the lock
 
     def settle(self) -> None:
         """Any number of threads may call it. The first to get past the wait closes the commit."""
@@ -29,6 +30,15 @@ class OpenCommit:
             failure: Exception | None = error
         else:
             failure = None
+        self.deferred[thread := threading.get_ident()] = []
+        try:
+            self._end(failure)
+        finally:
+            calls = self.deferred.pop(thread, [])
+        for call in calls if self.error is None else ():
+            call()
+
+    def _end(self, failure: Exception | None) -> None:
         with self._lock:
             if self.ended.is_set():
                 return
@@ -71,6 +81,13 @@ class Settler:
             self._open = None if self._open is commit else self._open
             if commit.error is not None:
                 raise commit.error
+
+    def defer(self, call: Callable[[], None]) -> bool:
+        """Whether a signal handler has interrupted this thread as it closed a commit. Then `call` follows that."""
+        if (commit := self._open) is None or (calls := commit.deferred.get(threading.get_ident())) is None:
+            return False
+        calls.append(call)
+        return True
 
     def allow(self, seconds: float) -> None:
         """Give the last commit this long to count, with no call of the device."""

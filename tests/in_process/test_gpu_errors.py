@@ -17,6 +17,7 @@ from safelaunch.handlers.control import pulse
 from safelaunch.handlers.control.ending import AttemptEnd
 from safelaunch.handlers.failure.error_watch import ErrorWatch, MainThread
 from safelaunch.handlers.failure.recorder_adapter import Recorders
+from safelaunch.handlers.state import graphs
 from safelaunch.launcher.node.environment import leaves_errors_to_script, nccl_variables
 
 HANDLING, MONITOR, RETHROW, HEARTBEAT = (
@@ -25,13 +26,15 @@ HANDLING, MONITOR, RETHROW, HEARTBEAT = (
 )
 
 
-def failed_at(monkeypatch, position=lambda now: 0, progress=lambda now: 0, handling=(), until=1000, left=False):
+def failed_at(
+    monkeypatch, position=lambda now: 0, progress=lambda now: 0, handling=(), until=1000, left=False, state="COMM_ERROR"
+):
     """When the watch fails a rank whose group has had an error from second 10 to `until`."""
     sent = []
     monkeypatch.setenv(RETHROW, "0")
     watch = ErrorWatch(AttemptEnd(sent.append), left)
     for now in range(300):
-        states = {"0": "SUCCESS", **({"3": "COMM_ERROR"} if 10 <= now < until else {})}
+        states = {"0": "SUCCESS", **({"3": state} if 10 <= now < until else {})}
         monkeypatch.setattr(torch_adapter, "group_errors", states.copy)
         watch.look(MainThread((position(now), 0), progress(now), "", lambda now=now: now in handling), now)
         if sent:
@@ -55,6 +58,42 @@ def failed_at(monkeypatch, position=lambda now: 0, progress=lambda now: 0, handl
 )
 def test_an_error_fails_a_rank_that_does_not_deal_with_it(monkeypatch, script, expected):
     assert failed_at(monkeypatch, **script) == expected
+
+
+@pytest.mark.parametrize(
+    ("mode", "left", "blocking", "expected"),
+    [("0", True, "0", None), ("0", False, "0", 12), ("2", True, "0", 130), ("0", True, "1", 130)],
+)
+def test_a_slow_collective_is_no_error_if_the_user_has_turned_timeouts_off(monkeypatch, mode, left, blocking, expected):
+    monkeypatch.setenv(HANDLING, mode)
+    monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", blocking)
+    monkeypatch.setattr(torch_adapter, "_aborts", 0)
+    assert failed_at(monkeypatch, left=left, state="TIMEOUT") == expected
+
+
+@pytest.mark.parametrize(("left", "seconds"), [(False, 600), (True, float("inf"))])
+def test_the_agent_gets_no_timeout_to_enforce_if_the_user_has_turned_them_off(record, monkeypatch, left, seconds):
+    monkeypatch.setenv(HANDLING, "0")
+    monkeypatch.setattr(torch_adapter, "_aborts", 0)
+    monkeypatch.setattr(pulse.PulseSender, "_beat", lambda _: None)
+    sender = pulse.PulseSender(print, int, int, ErrorWatch(AttemptEnd(print), left))
+    record.collective()
+    sender._read_record(False)
+    assert sender._collective.timeout == seconds
+
+
+def test_the_pulse_reads_no_entries_during_a_capture_and_outlives_a_refused_query(record, monkeypatch):
+    gpu = Simulated()
+    graphs.follow(gpu.CUDAGraph)()
+    monkeypatch.setattr(pulse.PulseSender, "_beat", lambda _: None)
+    sender = pulse.PulseSender(print, int, int)
+    sender._recorders._nccl = lambda *what: (gpu.check_call("query"), record.dump(*what))[1]
+    record.receive()
+    with gpu.graph(gpu.CUDAGraph()):
+        sender._read_record(True)
+        assert sender._recorders.oldest_pending() is None
+    sender._read_record(True)
+    assert sender._collective.name == "recv 0<-1"
 
 
 def test_an_error_that_comes_while_the_gate_waits_fails_the_rank_and_leaves_it_clean(tmp_path, monkeypatch):

@@ -3,16 +3,18 @@
 import contextlib
 import pickle
 import threading
+from types import SimpleNamespace
 
 import pytest
 import torch
 from support.in_process_job import InProcessJob
-from support.simulated_device import DEADLINE, Blocked, Group, Simulated, stuck_in
+from support.simulated_device import DEADLINE, Blocked, ErrorType, Event, Group, Simulated, stuck_in
 from torch import nn
 
 from safelaunch import messages as m
 from safelaunch import smallstate
 from safelaunch.handlers import guard as guards
+from safelaunch.handlers import torch_adapter
 from safelaunch.handlers.state import gathering, graphs, late
 from safelaunch.launcher.saving.coverage import Uncovered
 from safelaunch.saved import load_plain
@@ -139,6 +141,92 @@ def test_an_error_in_the_next_steps_collective_does_not_cost_the_commit(warm, tm
         saved = job.save()
     monkeypatch.undo()
     assert_resumes(tmp_path, saved, WARM + 1)
+
+
+@pytest.fixture
+def no_aborts(monkeypatch):
+    monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
+    monkeypatch.setattr(torch_adapter, "_aborts", 0)
+
+
+def test_training_goes_on_after_a_timeout_that_aborted_nothing(warm, no_aborts, monkeypatch):
+    job, gpu, training = warm
+    Group(gpu).join(monkeypatch).fail(ErrorType.TIMEOUT)
+    training.steps(2, gpu)
+    assert job.plan().step == WARM + 2
+
+
+@pytest.mark.parametrize("abort", [None, "by the script", "by a wait that is under way"])
+def test_an_error_before_a_commit_counts_costs_it_only_if_an_abort_is_possible(warm, no_aborts, monkeypatch, abort):
+    job, gpu, training = warm
+    group = type("Counted", (Group,), {})(gpu).join(monkeypatch)
+    torch_adapter.count_aborts(type(group))
+    monkeypatch.setattr(torch_adapter, "_open_waits", int(abort == "by a wait that is under way"))
+    commit_behind(group.abort if abort == "by the script" else group.fail, gpu, training)
+    assert isinstance(job.plan(), Uncovered) == bool(abort)
+    assert job.ranks[0].journal.records()[-1].step == WARM + (not abort)
+
+
+def test_a_save_from_a_signal_handler_follows_the_commit_that_it_interrupted(warm):
+    job, gpu, training = warm
+    rank, asked = job.ranks[0], []
+    gpu.settler.close()
+    gpu.settler._serve = lambda: None  # so the training thread closes the commit
+    training.steps(1, gpu)
+    rank.save_calls = SimpleNamespace(ask=lambda call, step, *_: asked.append((step, rank.gate.position())))
+    append = rank.journal.append
+    rank.journal.append = lambda record: (training.guard.save(), append(record))
+    (thread := threading.Thread(target=gpu.drain, daemon=True)).start()
+    thread.join(DEADLINE)
+    assert asked == [(WARM + 1, (WARM + 1, False))]
+
+
+def test_events_are_asked_with_their_device_current(warm, monkeypatch):
+    _, gpu, training = warm
+    current, seen = threading.local(), []
+
+    @contextlib.contextmanager
+    def device(chosen):
+        current.device = chosen
+        yield
+        del current.device
+
+    gpu.device = device
+    monkeypatch.setattr(Event, "query", lambda _: seen.append(hasattr(current, "device")))
+    training.steps(1, gpu).guard.settle()
+    gpu.marker([training.inputs])()
+    assert len(seen) >= 2 and all(seen)
+
+
+def test_samples_follow_any_optimizer_tensor_whose_memory_has_moved(warm):
+    _, gpu, training = warm
+    storage = list(training.optimizer.state.values())[2]["exp_avg"].untyped_storage()
+    other = storage.clone()
+    storage._swap_data_ptr_(other)  # as after resize_(0) and back, but the old block stays readable
+    training.steps(1, gpu).guard.settle()
+    assert training.guard.why_dirty() is None
+
+
+@pytest.mark.parametrize("through", ["a NumPy view", "a pickle of its own"])
+def test_a_commit_waits_for_pinned_memory_that_it_reads_indirectly(tmp_path, through):
+    gpu, host, model = Simulated(), torch.zeros(4), nn.Linear(1, 1)
+    gpu.pin(host.data_ptr(), host.nbytes)
+
+    class Stats:
+        def state_dict(self):
+            is_view = through == "a NumPy view"
+            return {"value": host.numpy()[1:] if is_view else smallstate.dumps(host, lambda _: False)[0]}
+
+        def load_state_dict(self, state):
+            self.value = load_plain(state["value"]) if isinstance(state["value"], bytes) else state["value"]
+
+    guard = (job := InProcessJob(tmp_path)).protect(gpu, model=model, stats=Stats())
+    for value in (1, 2, 3):
+        with guard.updating():
+            gpu.copy_to_host(host, torch.full((4,), float(value)))
+        guard.commit()
+    InProcessJob(tmp_path, job.save()).protect(model=model, stats=(resumed := Stats()))
+    assert set(resumed.value.tolist()) == {3}
 
 
 def test_a_rank_that_fails_just_after_a_commit_first_lets_it_count(warm):
@@ -326,6 +414,23 @@ def test_a_replay_of_the_passes_alone_leaves_the_rank_clean(gpu, tmp_path, updat
     gpu.launch(all_reduce := Blocked())
     with stuck_in(step, all_reduce):
         assert training.saved_weights(tmp_path, job.save()) == [-1] * 3
+
+
+def test_beside_a_hidden_update_another_graph_leaves_the_rank_clean(gpu, tmp_path, monkeypatch):
+    job, training, said = InProcessJob(tmp_path), Graphed(gpu), []
+    weight = training.model[0].weight
+    step = training.capture(training.passes, lambda: weight.data.sub_(weight.grad))
+    evaluation = training.capture(lambda: training.model(torch.ones(1)))
+    training.protect(job)
+    for number in (1, 2, 3):
+        step.replay()
+        training.guard.commit()
+        evaluation.replay()
+        assert job.plan().step == number
+    step.replay()
+    monkeypatch.setattr(guards, "remark", said.append)
+    training.guard.save()
+    assert job.ranks[0].gate.updating and "saved nothing" in said[0]
 
 
 def test_a_capture_after_a_snapshot_is_not_taken_for_the_next_step(gpu, tmp_path):

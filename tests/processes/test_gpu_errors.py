@@ -85,15 +85,17 @@ def test_a_hang_after_finished_transfers_names_what_is_really_pending(tmp_path, 
     script = f"""
         import time, torch
         import torch.distributed as dist
-        dist.init_process_group("gloo")
-        rank, sent, received = dist.get_rank(), torch.ones(4), torch.ones(4)
+        from safelaunch.handlers import long_section
         def exchange():
             batch = [dist.P2POp(dist.isend, sent, 1 - rank), dist.P2POp(dist.irecv, received, 1 - rank)]
             for work in dist.batch_isend_irecv(batch):
                 work.wait()
-        for _ in range(3):
-            exchange()
-            dist.all_reduce(sent)
+        with long_section():  # so that the planted pause is the only one that the timeout can end
+            dist.init_process_group("gloo")
+            rank, sent, received = dist.get_rank(), torch.ones(4), torch.ones(4)
+            for _ in range(3):
+                exchange()
+                dist.all_reduce(sent)
         time.sleep(1000) if rank else {call}
     """
     flags = ["--nproc-per-node=2", "--local-addr=127.0.0.1", "--run-dir=run", "--hang-timeout=4s"]
