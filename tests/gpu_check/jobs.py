@@ -108,10 +108,8 @@ class Launches:
     def run(self, name, deadline, script, *arguments, launcher="safelaunch", ranks=2, flags=(), env=None, **config):
         """`config` goes to the workload, unless it has `arguments`. Raises CheckError unless the job succeeds."""
         (folder := self.out / name).mkdir(parents=True)
-        if launcher == "torchrun":
-            head = ["-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
-        else:
-            head = [self.machine.command, "--run-dir=run"]
+        head = ["-m", "torch.distributed.run"] if launcher == "torchrun" else [self.machine.command, "--run-dir=run"]
+        head += ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]  # torch 2.11's default is one port for all jobs
         config = json.dumps({"cuda": bool(self.machine.gpus), "deadline": deadline, **config})
         line = [sys.executable, *head, f"--nproc-per-node={ranks}", "--local-addr=127.0.0.1", *flags]
         line = list(map(str, [*line, WORKLOADS / script, *(arguments or [config])]))
