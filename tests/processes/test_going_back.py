@@ -137,6 +137,7 @@ def test_a_checkpoint_keeps_its_skip_though_the_job_has_turned_elsewhere_since(t
     assert result.finals() == undisturbed("spiky.py", leave_out=[5, 6, 7])
 
 
+@pytest.mark.slow
 def test_lightning_rewinds_and_goes_back(tmp_path, undisturbed):
     result = train(tmp_path, "spiky_lit.py", flags=EVERY, bad=[7], rewind={"steps": 1, "skip_batches": 3}).succeeded()
     assert result.finals() == undisturbed("spiky_lit.py", leave_out=[5, 6, 7])
@@ -144,6 +145,7 @@ def test_lightning_rewinds_and_goes_back(tmp_path, undisturbed):
     assert result.finals() == undisturbed("spiky_lit.py")
 
 
+@pytest.mark.slow
 def test_two_nodes_go_back_once_and_then_rewind(tmp_path, undisturbed):
     def run(*flags, **config):
         nodes = ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}", "--run-dir=run"]

@@ -33,7 +33,10 @@ def fit(directory, **config):
     return train(directory, "lit.py", **config)
 
 
-@pytest.mark.parametrize(("kind", "package"), [("exception", "lightning.pytorch"), ("kill", "pytorch_lightning")])
+@pytest.mark.parametrize(
+    ("kind", "package"),
+    [("exception", "lightning.pytorch"), pytest.param("kill", "pytorch_lightning", marks=pytest.mark.slow)],
+)
 def test_faults_anywhere_resume_exactly_in_the_same_logs(tmp_path, reference, kind, package):
     # An epoch is four steps of two batches each, and early stopping ends the fourth epoch.
     faults = in_turn(
@@ -72,7 +75,7 @@ def test_the_save_on_exception_deadlock_under_torchrun(tmp_path):
     assert "in save_checkpoint" in result.stderr and "barrier" in result.stderr
 
 
-@pytest.mark.parametrize("kind", ["exception", "kill"])
+@pytest.mark.parametrize("kind", ["exception", pytest.param("kill", marks=pytest.mark.slow)])
 @pytest.mark.skipif(OLDER_LIGHTNING, reason="its ModelCheckpoint may lack save_on_exception")
 def test_the_files_asked_for_on_exception_appear_with_the_consistent_step(tmp_path, reference, kind):
     config = {"on_exception": True, "model_checkpoint": {"save_on_exception": True}, "own_handler": True}
@@ -109,6 +112,7 @@ def test_two_optimizers_never_resume_from_between_their_updates(tmp_path, refere
 
 
 @pytest.mark.skipif(OLDER_LIGHTNING, reason="it has no WeightAveraging")
+@pytest.mark.slow
 def test_validation_with_averaged_weights_loses_nothing(tmp_path, reference):
     config = {"averaging": True, "trainer": {"val_check_interval": 4, "max_steps": 10}}
     faults = in_turn(fault("exception", 1, 2, "validation"), fault("kill", 0, 4, "validation"), fault("kill", 1, 7))

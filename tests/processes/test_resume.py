@@ -21,7 +21,7 @@ def test_protection_changes_nothing_in_an_undisturbed_run(tmp_path, undisturbed)
     assert train(tmp_path, launcher="torchrun", plain=True).succeeded().finals() == undisturbed()
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [2, pytest.param(4, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", ["exception", "kill", "segfault"])
 def test_faults_on_any_rank_and_batch_resume_exactly(tmp_path, undisturbed, kind, ranks):
     # An epoch is four steps of two batches: mid-epoch, then an epoch's first batch, then an epoch's last.
@@ -59,7 +59,11 @@ def test_faults_outside_the_inner_loop(tmp_path, undisturbed):
     assert "started again from step 0" in result.stderr
 
 
-@pytest.mark.parametrize("loader", [{"num_workers": 2}, {"num_workers": 1, "persistent_workers": True}], ids=str)
+@pytest.mark.parametrize(
+    "loader",
+    [{"num_workers": 2}, pytest.param({"num_workers": 1, "persistent_workers": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
 def test_random_augmentation_in_seeded_workers(tmp_path, undisturbed, loader):
     config = {"augment": True, "seed_batches": True, "loader": loader}
     faults = in_turn(fault("kill", 1, 3), fault("exception", 0, 5, "first_batch"), fault("segfault", 0, 11))
@@ -74,7 +78,7 @@ def test_unseeded_random_workers_are_called_inexact(tmp_path):
     assert result.stderr.count("the resume is not exact: the workers of `loader` draw random numbers") == 1
 
 
-@pytest.mark.parametrize("flags", [[], ["--no-warm-start"]], ids=["warm", "cold"])
+@pytest.mark.parametrize("flags", [[], pytest.param(["--no-warm-start"], marks=pytest.mark.slow)], ids=["warm", "cold"])
 def test_loop_without_epochs(tmp_path, undisturbed, flags):
     faults = in_turn(
         *(fault(*where, "forward") for where in [("exception", 0, 3), ("kill", 1, 6), ("segfault", 0, 10)])

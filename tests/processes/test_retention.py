@@ -67,7 +67,7 @@ def test_a_pin_on_a_live_run(tmp_path):
     assert (steps[0], steps[-1]) == (4, 12)
 
 
-@pytest.mark.parametrize("nodes", [1, 2])
+@pytest.mark.parametrize("nodes", [1, pytest.param(2, marks=pytest.mark.slow)])
 def test_a_job_whose_directory_is_deleted_takes_it_again_and_saves(tmp_path, undisturbed, nodes):
     """The fault leaves every rank dirty, so only the new checkpoint can carry the job through it."""
     with held(tmp_path, nodes, fault("exception", None, 6, "optimizer")) as (jobs, go_on):

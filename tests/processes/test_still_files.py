@@ -85,6 +85,7 @@ def test_a_file_that_was_found_damaged_is_not_linked_again(tmp_path, finder):
     check_with_torch(result)
 
 
+@pytest.mark.slow
 def test_under_lightning_a_layer_that_thaws_is_saved_and_the_others_are_linked(tmp_path, undisturbed):
     faults = in_turn(fault("exception", 0, 3, "forward"), fault("exception", 0, 6, "forward"))
     result = train(tmp_path, "frozen_lit.py", ranks=1, flags=["--keep-checkpoints=9"], faults=faults).succeeded()

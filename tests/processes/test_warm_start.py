@@ -57,7 +57,12 @@ def test_stdin_exit_handlers_threads_and_spawned_loader_workers(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", ["os.environ['OMP_NUM_THREADS'] = '1'", "import settings", "os.environ['OMP_' + 'NUM_THREADS'] = '1'"]
+    "setting",
+    [
+        "os.environ['OMP_NUM_THREADS'] = '1'",
+        "import settings",
+        pytest.param("os.environ['OMP_' + 'NUM_THREADS'] = '1'", marks=pytest.mark.slow),
+    ],
 )
 def test_a_variable_that_the_script_sets_before_its_imports_counts(tmp_path, setting):
     write_script(tmp_path, "import os\nos.environ.update(OMP_NUM_THREADS='1')", "settings.py")
