@@ -108,7 +108,7 @@ class RunLease:
         self.run_dir, self._plain, self._objects, self._on_retaken = run_dir, storage, storage.objects, on_retaken
         self.storage = storage.guarded(self.confirm, self.confirm_afresh)
         self._is_shared, self._seconds = job is not None, _lease_seconds()
-        self._job = job or f"process {os.getpid()} on {socket.gethostname()}, {new_token()[:6]}"
+        self._job = job or f"process {os.getpid()} on {socket.gethostname()}, launch {new_token()[:6]}"
         self._lead = hashlib.sha256(text_bytes(self._job)).hexdigest()[:16]  # of the names of this job's agents
         self._key, self._agent = storage.key(run_dir / LOCK), run_dir / _AGENTS / f"{self._lead}-{new_token()}"
         self._renewing = threading.RLock()

@@ -53,7 +53,8 @@ def _add_our_flags(parser: argparse.ArgumentParser) -> None:
 
     add(
         "run-dir",
-        "Where the run is stored. Naming the same folder again resumes it. Default: a new one in ./safelaunch-runs.",
+        "Where the run is stored: a folder, or a URL such as s3://bucket/run. Naming the same one again resumes it. "
+        "Default: a new folder in ./safelaunch-runs.",
         type=values.folder,
         metavar="DIR",
     )
