@@ -101,11 +101,15 @@ class Soak:
     def noted(self, field):
         return [note[field] for note in self.notes() if note["attempt"] == self.attempt and field in note]
 
+    def recorded(self, name):
+        """This attempt's events of that name."""
+        lines = (line for log in self.job.run.glob("events/*") for line in log.read_text().split("\n")[:-1])
+        events = (json.loads(line) for line in lines if f'"event": "{name}"' in line)
+        return [event for event in events if event["attempt"] == self.attempt]
+
     def copied_step(self):
         """That of a snapshot of this attempt which the leader has said to be on other nodes, or 0."""
-        lines = (line for log in self.job.run.glob("events/*") for line in log.read_text().split("\n")[:-1])
-        events = (json.loads(line) for line in lines if '"copied"' in line)
-        return max((event["step"] for event in events if event["attempt"] == self.attempt), default=0)
+        return max((event["step"] for event in self.recorded("copied")), default=0)
 
     def await_state(self, holds, text):
         """For what raises no event."""
@@ -172,6 +176,8 @@ class Soak:
     def _strike_node(self, victim, kind, meanwhile):
         job, host = self.job, victim["host"]
         agent = job.agents[host]
+        # Records are written behind a restart. The checks need the last report, and a new number for the next attempt.
+        self.await_state(lambda: self.recorded("attempt_started"), "the attempt is never recorded")
         if kind != "drain" and self.nodes > 1:
             self.causes[self.attempt].append((victim["rank"], "node_lost", ""))
         if kind == "partition":
