@@ -50,7 +50,8 @@ def usage(pid):
     resident = int((process / "statm").read_text().split()[1]) * 4096 >> 20
     descriptors, files = len(os.listdir(process / "fd")), memfds(pid)
     buffers = sum("-snapshot" in name or "-mirror" in name for name, _ in files)
-    shared = sum(nbytes for _, nbytes in files) >> 10
+    # One snapshot or both may have a label at a time. A leak of those shows in the descriptors.
+    shared = sum(nbytes for name, nbytes in files if "-label" not in name) >> 10
     return descriptors - buffers, buffers, len(os.listdir(process / "task")), resident, shared
 
 
