@@ -16,6 +16,7 @@ os.environ["OMP_NUM_THREADS"] = "1"  # idle threads spin, on cores that other te
 pytest.register_assert_rewrite("support.launching")
 
 from support.buckets import CLOUD_VARIABLES, BucketServer  # noqa: E402
+from support.faulty_proxy import FaultyProxy  # noqa: E402
 from support.launching import RunningLauncher, inherited_environment, train  # noqa: E402
 from support.preloaded import HUGGING_FACE, PreloadedPython, hugging_face_settings  # noqa: E402
 from support.storages import site_for  # noqa: E402
@@ -123,3 +124,9 @@ def bucket(bucket_server, monkeypatch):
 def site(request):
     with site_for(request) as site:
         yield site
+
+
+@pytest.fixture
+def proxy(bucket):
+    with FaultyProxy(bucket) as proxy:
+        yield proxy

@@ -3,7 +3,7 @@
 import contextlib
 
 import pytest
-from support.faulty_proxy import IMPOSTORS, FaultyProxy
+from support.faulty_proxy import IMPOSTORS
 
 from safelaunch import checkpoint as ckpt
 from safelaunch import reading
@@ -12,12 +12,6 @@ from safelaunch.launcher.bucket.check import check_bucket
 from safelaunch.storage import names_in
 
 PAGES = [name for name, (status, _) in IMPOSTORS.items() if status == 200]
-
-
-@pytest.fixture
-def proxy(bucket):
-    with FaultyProxy(bucket) as proxy:
-        yield proxy
 
 
 @pytest.fixture

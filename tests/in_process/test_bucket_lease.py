@@ -6,7 +6,6 @@ import types
 
 import obstore
 import pytest
-from support.faulty_proxy import FaultyProxy
 from support.network import DEADLINE
 
 from safelaunch import reading
@@ -38,12 +37,6 @@ def hosts(bucket, monkeypatch):
     monkeypatch.setattr(lease, "_RELEASE_SECONDS", DEADLINE)
     monkeypatch.setattr(RunLease, "_keep", lambda self: None)
     return hosts
-
-
-@pytest.fixture
-def proxy(bucket):
-    with FaultyProxy(bucket) as proxy:
-        yield proxy
 
 
 @pytest.mark.parametrize("job", [None, "first"])

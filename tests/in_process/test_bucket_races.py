@@ -6,7 +6,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.faulty_proxy import FaultyProxy
 from support.launching import DEADLINE
 
 from safelaunch import checkpoint as ckpt
@@ -19,12 +18,6 @@ from safelaunch.transfer import Transfer
 
 LARGE = random.Random(0).randbytes(9 << 20)
 DATA = "__0_0.distcp"
-
-
-@pytest.fixture
-def proxy(bucket):
-    with FaultyProxy(bucket) as proxy:
-        yield proxy
 
 
 @pytest.fixture

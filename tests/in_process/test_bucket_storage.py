@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import obstore
 import pytest
-from support.faulty_proxy import FaultyProxy
 
 from safelaunch import checkpoint as ckpt
 from safelaunch import reading
@@ -34,12 +33,6 @@ def is_part(request):
 
 def completes(request):
     return request.method == "POST" and "uploadId" in request.query
-
-
-@pytest.fixture
-def proxy(bucket):
-    with FaultyProxy(bucket) as proxy:
-        yield proxy
 
 
 @pytest.fixture
