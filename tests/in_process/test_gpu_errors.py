@@ -102,6 +102,7 @@ def test_an_error_that_comes_while_the_gate_waits_fails_the_rank_and_leaves_it_c
     optimizer, group = torch.optim.SGD(model.parameters()), Group(gpu).join(monkeypatch)
     guard, watch = job.protect(gpu, model=model, optimizer=optimizer), ErrorWatch(AttemptEnd(sent.append), False)
     guard.commit()
+    guard.settle()  # where an abort is possible, an error voids a commit that does not count yet
     all_reduce = group.collective()
 
     def step():
