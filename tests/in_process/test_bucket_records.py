@@ -30,9 +30,9 @@ class WatchedStorage(MemoryStorage):
         self.error, self.refused = None, threading.Event()
 
     def put(self, path, data):
-        if self.error is not None:
+        if (error := self.error) is not None:  # the test ends the outage once it hears of a refusal
             self.refused.set()
-            raise self.error
+            raise error
         self.largest = max(self.largest, len(data))
         super().put(path, data)
 
