@@ -28,6 +28,7 @@ SETTINGS = {
     "a collator with a generator": {**BY_STEP, "collator": "NoisyCollator", "remove_unused_columns": False},
     "a wrapped collator that makes its generator late": {**PLAIN, "collator": "SeededCollator"},
     "a callback that changes the settings": {**PLAIN, "logging_strategy": "no", "callback": "Retuning"},
+    "a callback that edits the modules": {**PLAIN, "callback": "Editing"},
 }
 
 
@@ -93,6 +94,9 @@ def test_any_version_goes_on_from_a_checkpoint_that_the_script_names(tmp_path, r
         ({"kind": "Skipping"}, "cannot be protected (ValueError: a loader from skip_first_batches()", False),
         ({"kind": "Intercepting"}, "cannot be protected (something stands between its loader and its loop", False),
         ({"callback": "LateAveraging"}, "a callback made LateAveraging.mean during training", True),
+        ({"callback": "Hooking"}, "a callback changed `model.layers._forward_hooks`", True),
+        ({"callback": "Swapping"}, "a callback changed `model._modules`", True),
+        ({"callback": "Lending"}, "a callback changed `model.layers.shape`", True),
     ],
 )
 def test_what_cannot_be_protected_gets_one_warning_and_runs_as_it_is(tmp_path, running, capfd, more, said, commits):

@@ -52,11 +52,13 @@ class Net(torch.nn.Module):
         self.generation_config = transformers.GenerationConfig(max_length=1, suppress_tokens=[1])
         self.dropout, self.has_table, self.table = torch.nn.Dropout(0), False, None
         self.layers.doubles = False
+        self._gain, self.scales, self.warmth = 1, {"loss": 1}, torch.ones(())
 
     def forward(self, x, labels):
         if not self.has_table:  # a flag that must not come back without what it stands for
             self.has_table, self.table = True, torch.ones(4)
         factor = self.generation_config.max_length + sum(self.generation_config.suppress_tokens) + random.random()
+        factor *= self._gain * self.scales["loss"] * self.warmth.item() * getattr(self.layers, "added", 1)
         x = self.dropout(x * self.table) * (1 + self.layers.doubles)
         return {"loss": (self.layers(x)[:, 0] - labels).square().mean() * factor}
 
@@ -204,6 +206,46 @@ class Retuning(transformers.TrainerCallback):
             state.logging_steps, state.max_steps, kwargs["model"].generation_config.max_length = 2, 5, 2
             kwargs["model"].generation_config.suppress_tokens.append(2)
             kwargs["model"].dropout.p, kwargs["model"].layers.doubles = 0.5, True
+
+
+class Editing(transformers.TrainerCallback):
+    """It changes a private attribute, a new one, a dictionary and a tensor, each once. No hook outlives its step."""
+
+    def on_epoch_begin(self, args, state, control, model, **kwargs):
+        if state.global_step == 0:
+            model._gain = 2
+
+    def on_step_begin(self, args, state, control, model, **kwargs):
+        self.hook = model.layers.register_forward_hook(lambda *_: None)
+        if state.global_step == 1:
+            model.layers.added = 3
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        self.hook.remove()
+        if state.global_step == 3:
+            model.scales["loss"] = 0.25
+
+    def on_log(self, args, state, control, model, **kwargs):
+        if state.global_step == 4:
+            model.warmth.mul_(5)
+
+
+class Hooking(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1:
+            model.layers.register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+class Swapping(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1:
+            model.dropout = torch.nn.Tanh()
+
+
+class Lending(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1:
+            model.layers.shape = lambda x: x
 
 
 class LateAveraging(transformers.TrainerCallback):

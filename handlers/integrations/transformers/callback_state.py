@@ -30,16 +30,16 @@ _DEEPEST = 6
 _MAPPINGS, _COLLECTIONS = (dict, OrderedDict, Counter, defaultdict), (list, tuple, set, frozenset, deque)
 
 
-def _is_data(value: Any, depth: int = 0) -> bool:
+def is_data(value: Any, depth: int = 0) -> bool:
     kind = type(value)
     if kind in ATOMS:
         return True
     if kind in _MAPPINGS:
         if kind is defaultdict and depth and not isinstance(value.default_factory, type):
             return False  # a lambda does not pickle. An attribute that is one is saved as its items
-        return depth < _DEEPEST and all(_is_data(item, depth + 1) for item in (*value, *value.values()))
+        return depth < _DEEPEST and all(is_data(item, depth + 1) for item in (*value, *value.values()))
     if kind in _COLLECTIONS:
-        return depth < _DEEPEST and all(_is_data(item, depth + 1) for item in value)
+        return depth < _DEEPEST and all(is_data(item, depth + 1) for item in value)
     if isinstance(value, torch.Tensor):
         return not isinstance(value, torch.nn.Parameter)
     return kind is random.Random or (kind.__module__.startswith("numpy") and getattr(value, "dtype", None) != "O")
@@ -101,7 +101,7 @@ class CallbackState(StatefulSlot):
         self._exporting = {
             name
             for name, callback in _callbacks(trainer)
-            if any(not _is_data(vars(callback).get(attribute, ...)) for attribute in _exported(callback))
+            if any(not is_data(vars(callback).get(attribute, ...)) for attribute in _exported(callback))
         }
 
     def _all_owners(self) -> dict[str, Any]:
@@ -144,7 +144,7 @@ class CallbackState(StatefulSlot):
                     key = f"{name}.{attribute}"
                     if count := self._lists.seal(key, value, _packed_items):
                         sealed[key], value = count, value[count:]
-                if _is_data(value):
+                if is_data(value):
                     own[attribute] = dict(value) if type(value) is defaultdict else value
                 elif (name, attribute, type(value)) not in self._seen:
                     self._seen.add((name, attribute, type(value)))
@@ -198,4 +198,4 @@ def _exported(callback: Any) -> dict[str, Any]:
 
 def _packed_items(items: list[Any]) -> bytes | None:
     has_large = any(is_large(tensor) for _, tensor in find_tensors(items, ""))
-    return packed(items) if _is_data(items) and not has_large else None
+    return packed(items) if is_data(items) and not has_large else None

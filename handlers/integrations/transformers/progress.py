@@ -16,6 +16,7 @@ from ...slots.base import Slot
 from ...state import late
 from . import evaluation_workers
 from . import trainer_adapter as adapter
+from .callback_edits import CallbackEdits
 from .changed_attributes import ChangedAttributes, ChangedModules
 from .growing_lists import GrowingLists, packed, sealed_items
 
@@ -60,6 +61,7 @@ class TrainerProgress(Slot):
         self.earlier_seconds = 0.0  # that the training took before this process
         self.began = time.time()
         self._trainer, self._lists, self._version = trainer, lists, adapter.version()
+        self.edits = CallbackEdits(trainer)
         self._extended = False
         self._loss: torch.Tensor | None = None  # not read before a commit, since that would wait for its device
         lists.expect_growth(_HISTORY)
@@ -96,13 +98,15 @@ class TrainerProgress(Slot):
             "planned": self._settings["state"].as_built["max_steps"],
             "changed": {name: settings.capture() for name, settings in self._settings.items()},
             "modules": self._modules.capture(),
+            "edits": self.edits.capture(),
             "flos": trainer.current_flos,
             "seconds": self.earlier_seconds + time.time() - self.began,
             "version": self._version,
         }
 
     def caveat(self) -> str | None:
-        return evaluation_workers.caveat(self._trainer) if self.place.evaluation_workers else None
+        workers = evaluation_workers.caveat(self._trainer) if self.place.evaluation_workers else None
+        return "\n".join(filter(None, (workers, self.edits.caveat()))) or None
 
     def comparable(self) -> Any:
         state, loss = self._trainer.state, self._place_now()["loss"]
@@ -123,6 +127,7 @@ class TrainerProgress(Slot):
         for name, settings in self._settings.items():
             settings.apply(captured["changed"].get(name, {}))
         self._modules.apply(captured.get("modules", {}))
+        self.edits.apply(captured.get("edits"))
         if self._extended:
             trainer.control.should_training_stop = False
         elif trainer.state.global_step >= trainer.state.max_steps:  # which may be fewer than they were

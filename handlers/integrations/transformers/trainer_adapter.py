@@ -102,6 +102,7 @@ def missing() -> tuple[str, ...]:
     lacking = [name for name in (*METHODS.values(), *_LOADS) if not hasattr(base, name) or name not in used]
     lacking += [name for name in _GLOBALS if not hasattr(module, name) or name not in used]
     lacking += [name for name in EVENTS if not hasattr(handler, name) or name not in used]
+    lacking += [] if hasattr(handler, "call_event") else ["call_event"]
     lacking += [
         name for name in (*_SUMS[:2], "current_flos", "_train_batch_size", "load_from_json") if name not in used
     ]
@@ -127,8 +128,9 @@ def names_used_by(owner: object) -> set[str]:
     return {name for kind in kinds for code in codes_of(kind) for name in code.co_names}
 
 
-def is_library_code(kind: type) -> bool:
-    return kind.__module__.startswith("transformers.")
+def is_library_code(code: object) -> bool:
+    """For a class or a function."""
+    return str(getattr(code, "__module__", "")).startswith("transformers.")
 
 
 def is_called_by_loop() -> bool:

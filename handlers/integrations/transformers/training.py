@@ -103,6 +103,7 @@ class ProtectedTraining:
         for event in adapter.EVENTS:
             method = end.on_train_end if event == "on_train_end" else getattr(self, f"_{event}")
             undo(adapter.wrap(trainer.callback_handler, event, method))
+        undo(adapter.wrap(trainer.callback_handler, "call_event", self._progress.edits.call_event))
         undo(adapter.wrap(trainer.accelerator, "clip_grad_norm_", self._clip))
         undo(adapter.take_over_skipping(self._skip))
         undo(adapter.hide_empty_epochs(self._expects_empty_epoch))
