@@ -12,8 +12,8 @@ import torch.distributed as dist
 
 from safelaunch.text import name_ranks
 
+from .control.groups_adapter import default_store
 from .failure import capture
-from .torch_adapter import default_store
 
 _rounds: Iterator[int] = itertools.count()
 _own_store: Any = None

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 from . import codec
 from .checkpoint import CATALOG, FORMAT_VERSION, Chunk, Index, Manifest, Readable, is_rank_key, owner_of, read_index
+from .folder_storage import FILE_SYSTEM
 from .messages import Sight
-from .storage import FILE_SYSTEM
 
 _ENCODER = json.JSONEncoder(separators=(",", ":"), check_circular=False, default=vars)
 

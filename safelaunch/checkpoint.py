@@ -15,9 +15,10 @@ import xxhash
 
 from . import codec
 from .errors import DamagedError, UsageError
+from .folder_storage import FILE_SYSTEM
 from .messages import Sight
 from .reading import ABSENT
-from .storage import FILE_SYSTEM, MANIFEST_NAME, PARTIAL, Storage, names_in
+from .storage import MANIFEST_NAME, PARTIAL, Storage, names_in
 
 FORMAT_VERSION = 1
 MANIFEST = MANIFEST_NAME

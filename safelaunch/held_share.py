@@ -19,12 +19,13 @@ from pathlib import Path
 
 from . import still_files
 from .checkpoint import Chunk, FileEntry
+from .folder_storage import FILE_SYSTEM
 from .free_memory import check_room, free_memory
 from .memfiles import AgentMemory, MemoryFile
 from .messages import Ingredient, Piece, Recipe, Written
 from .share_writer import Blocks, Item, write_files
 from .still_files import Match, for_saving, place
-from .storage import FILE_SYSTEM, Storage
+from .storage import Storage
 from .tensorfile import MemoryWriter
 
 # In all, for the former bytes of pieces that have changed. Without them, the rest of their file is stored once more.

@@ -13,9 +13,10 @@ import torch
 from .catalog import CatalogEntry, CatalogReader
 from .checkpoint import Chunk, rank_key, record_key
 from .errors import DamagedError
+from .folder_storage import FILE_SYSTEM
 from .journal import Record
 from .pages import prefer_huge_pages
-from .storage import FILE_SYSTEM, Storage
+from .storage import Storage
 from .tensors import dtype_named, host_memory, is_view_with_sign
 from .tiers import CheckpointFiles, StorageTier
 

@@ -24,8 +24,9 @@ from .catalog import CatalogReader
 from .checkpoint import DATA_SUFFIX, Chunk, FileEntry, Manifest, rank_key, read_manifest
 from .dcp_format import header
 from .errors import DamagedError, UsageError
+from .folder_storage import FILE_SYSTEM, FolderStorage
 from .messages import Basis, Ingredient, Piece, Recipe
-from .storage import FILE_SYSTEM, FolderStorage, Storage, names_in
+from .storage import Storage, names_in
 
 STILL_FILE = re.compile(rf"still-[0-9a-f]{{16}}{re.escape(DATA_SUFFIX)}")
 SECOND_COPY_SECONDS = 3600.0  # the most work that is staked on a single copy

@@ -15,12 +15,13 @@ from pathlib import Path
 from .block_sums import FileSums
 from .dcp_format import header
 from .files import write_all
+from .folder_storage import FILE_SYSTEM
 from .free_memory import check_room, free_memory
 from .memfiles import Hand, MemoryFile
 from .messages import Stored, Written
 from .pages import HUGE_BYTES, make_huge_pages
 from .sinks import FileSink, Sink
-from .storage import FILE_SYSTEM, Storage
+from .storage import Storage
 
 _BUFFER_BYTES = 1 << 18
 _LOOKS_AT_MEMORY = 64  # a writer looks again when it has taken this fraction of what was free, since others take too

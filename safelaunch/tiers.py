@@ -10,8 +10,9 @@ from typing import NoReturn, Protocol, TypeVar
 from .block_sums import BLOCK_BYTES, SumTable, body_bytes
 from .checkpoint import MANIFEST, MISSING, Manifest, parse_manifest
 from .errors import DamagedError, UsageError
+from .folder_storage import FILE_SYSTEM
 from .reading import ABSENT
-from .storage import FILE_SYSTEM, OpenFile, Storage
+from .storage import OpenFile, Storage
 
 T = TypeVar("T")
 

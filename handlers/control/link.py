@@ -21,10 +21,10 @@ from safelaunch.journal import JOURNAL_FILES, Journal
 from safelaunch.locations import location
 from safelaunch.text import say
 
-from .. import torch_adapter
 from ..failure import faults
 from ..failure.error_watch import ErrorWatch
 from ..startup import descriptors
+from . import groups_adapter
 from .agent_files import AgentFiles
 from .connection import CUT_OFF, AgentConnection
 from .ending import AttemptEnd
@@ -59,7 +59,7 @@ class AgentLink:
     @property
     def has_begun(self) -> bool:
         """Whether the script has protected something, made a step or joined a process group."""
-        return bool(self.protection.calls or self.pulse.steps or torch_adapter.has_process_group())
+        return bool(self.protection.calls or self.pulse.steps or groups_adapter.has_process_group())
 
     def _serve(self) -> None:
         if self.connection.receive(self._try_to_handle):

@@ -19,6 +19,7 @@ from ..failure.recorder_adapter import Recorders
 from ..gc_pause import without_gc
 from ..learning import diary
 from ..state import graphs
+from . import groups_adapter
 
 _IDLE_SECONDS = 0.002  # of processor time between two pulses, which a blocked thread stays below
 _REREAD_PULSES = 4
@@ -65,15 +66,15 @@ def look_at(thread: int) -> Look:
 
 def _look_at(thread: int) -> Look:
     frames = [frame for frame, _ in traceback.walk_stack(top)] if (top := sys._current_frames().get(thread)) else []
-    may_block = bool(frames) and torch_adapter.may_block_on_peers(frames[0])
+    may_block = bool(frames) and groups_adapter.may_block_on_peers(frames[0])
     position = (id(frames[0]), frames[0].f_lasti) if frames else (0, 0)
     return Look(
         position,
-        torch_adapter.waiting_in(frames),
+        groups_adapter.waiting_in(frames),
         torch_adapter.awaited_batch(frames),
         may_block,
         faults.stack_text(frames),
-        torch_adapter.is_leaving_group(frames),
+        groups_adapter.is_leaving_group(frames),
     )
 
 
@@ -145,9 +146,9 @@ class PulseSender:
         if not still:
             return False
         in_torch = look.may_block_on_peers
-        if self._collective is not None and torch_adapter.uses_gpu():
+        if self._collective is not None and groups_adapter.uses_gpu():
             # Any call may spin until the stream moves, once the stream has been made to wait for the collective.
-            return in_torch or not torch_adapter.has_unawaited_collective()
+            return in_torch or not groups_adapter.has_unawaited_collective()
         return in_torch and idle
 
     def _read_record(self, doubtful: bool) -> None:
@@ -165,7 +166,7 @@ class PulseSender:
         if self._errors is None:
             return False
         excused = look.leaving_group or self._sections > 0
-        progress = moves + torch_adapter.calls_entered()  # not the recorder's: it counts a failed collective as ended
+        progress = moves + groups_adapter.calls_entered()  # not the recorder's: it counts a failed collective as ended
         thread = MainThread(look.position, progress, look.stack, lambda: excused or faults.is_handling(main))
         return self._errors.look(thread, time.monotonic())
 
@@ -176,7 +177,7 @@ class PulseSender:
             main = threading.main_thread().ident or 0
             look = look_at(main)
             counts = self._recorders.counts()
-            collectives, pending = counts.total + torch_adapter.calls_entered(), counts.pending
+            collectives, pending = counts.total + groups_adapter.calls_entered(), counts.pending
             steps, place = max(self._steps, self._commits()), look.waiting_in
             if (batch := look.batch) not in (None, self._batch):
                 self._batch, self._moves = batch, self._moves + 1
@@ -193,7 +194,7 @@ class PulseSender:
                 # gloo's counts alone mislead, since its threads finish out of order. The full record is dear, so it
                 # is read once for each standstill. Until then the stack decides, unless the host runs ahead of a GPU.
                 in_flight = self._collective is not None
-                pending = in_flight and blocked if stalled else bool(place) or torch_adapter.uses_gpu()
+                pending = in_flight and blocked if stalled else bool(place) or groups_adapter.uses_gpu()
             # A backward pass, or the pickling in a collective of objects, may only be slow.
             may_work = place in (None, "backward", "DistributedDataParallel", "Future.wait") or "object" in (
                 place or ""

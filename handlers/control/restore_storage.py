@@ -10,11 +10,12 @@ from pathlib import Path
 from typing import TypeVar
 
 from safelaunch.errors import REPLACE_NODE, StorageError
+from safelaunch.folder_storage import FILE_SYSTEM, FolderStorage
 from safelaunch.locations import BucketPath
 from safelaunch.messages import Idle, Refused
 from safelaunch.reading import Unreadable
 from safelaunch.relay import RelayedStorage
-from safelaunch.storage import FILE_SYSTEM, FolderStorage, OpenFile, Storage
+from safelaunch.storage import OpenFile, Storage
 
 from . import link
 

@@ -21,7 +21,7 @@ from safelaunch.errorfile import Traceback, write_error_file
 from safelaunch.errors import UsageError
 
 from .. import torch_adapter
-from ..control import link
+from ..control import groups_adapter, link
 from ..data import loader_workers
 from ..drill import rehearsal
 from ..state import binding, graphs
@@ -39,8 +39,8 @@ def install() -> None:
     graphs.install()
     loader_workers.install()
     torch_adapter.use_error_handler(_error_handler)
-    torch_adapter.on_collective_entry(note_handled_exception)
-    torch_adapter.show_waits()
+    groups_adapter.on_collective_entry(note_handled_exception)
+    groups_adapter.show_waits()
     torch_adapter.wrap_function("torch.serialization", "save", _awaited, exported_by="torch")
     for name in ("save", "async_save"):
         package = "torch.distributed.checkpoint"

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from safelaunch.messages import Fault
 
-from .. import torch_adapter
+from ..control import groups_adapter
 from ..control.ending import AttemptEnd
 from . import native_adapter
 
@@ -56,7 +56,7 @@ class ErrorWatch:
             self._reported = False
         elif main.position != before.position:
             self._moved_at = now
-        if not (states := torch_adapter.group_errors()):
+        if not (states := groups_adapter.group_errors()):
             self._found_at = None
             return False
         if self._undo is None and os.environ.get("TORCH_NCCL_RETHROW_CUDA_ERRORS") != "0":
@@ -73,7 +73,7 @@ class ErrorWatch:
 
     def ignores_timeouts(self) -> bool:
         """Whether the user has turned NCCL's off. The state TIMEOUT then only tells of a slow collective, for good."""
-        return self._script_handles and not torch_adapter.may_have_aborted("TIMEOUT")
+        return self._script_handles and not groups_adapter.may_have_aborted("TIMEOUT")
 
     def _is_stuck(self, main: MainThread, now: float) -> bool:
         if self._found_at is None:
@@ -98,7 +98,7 @@ class ErrorWatch:
     def _report_abort(self) -> None:
         """NCCL's watchdog may be about to abort the process, and the agent would see only the signal."""
         device_error = self._device.error(_LAST_ANSWER_SECONDS)
-        if (error := _describe(torch_adapter.group_errors(), device_error)) is not None:
+        if (error := _describe(groups_adapter.group_errors(), device_error)) is not None:
             self._report(error, device_error)
 
     def explain(self, fault: Fault) -> Fault:
@@ -106,7 +106,7 @@ class ErrorWatch:
         if (device_error := self._device.error(_LAST_ANSWER_SECONDS)) is not None:
             self._end.note_device_error(device_error)
             fault = dataclasses.replace(fault, from_peer=False)
-        error = _describe(torch_adapter.group_errors() if fault.from_peer else {}, device_error)
+        error = _describe(groups_adapter.group_errors() if fault.from_peer else {}, device_error)
         if error is None or (device_error or error) in fault.message:
             return fault
         return dataclasses.replace(fault, message=f"{fault.message}\n{error}", traceback=f"{fault.traceback}{error}\n")

@@ -11,7 +11,7 @@ from typing import Any
 
 from safelaunch.messages import Collective
 
-from .. import torch_adapter
+from ..control import groups_adapter
 from ..startup.importhooks import when_imported
 
 _Entry = dict[str, Any]
@@ -41,7 +41,7 @@ class Recorders:
         gloo, nccl = (_numbers(_read(dump, entries=False)).values() for dump in (self._gloo, self._nccl))
         total = sum(begun + ended for begun, ended in (*gloo, *nccl))
         pending = any(begun > ended for begun, ended in gloo) or any(begun != ended for begun, ended in nccl)
-        return CollectiveCounts(total, pending, doubtful=bool(nccl) and torch_adapter.has_transferred())
+        return CollectiveCounts(total, pending, doubtful=bool(nccl) and groups_adapter.has_transferred())
 
     def oldest_pending(self, nccl_is_timed: bool = True) -> Collective | None:
         found = [(entry, _describe(entry)) for entry in _unretired(_read(self._gloo))]
@@ -95,7 +95,7 @@ def _pending_in_nccl(trace: dict[str, Any]) -> Iterator[tuple[_Entry, Collective
         elif len(entries) > 1:
             continue
         elif last["is_p2p"]:
-            if transfer == begun or not torch_adapter.has_captured_transfer():
+            if transfer == begun or not groups_adapter.has_captured_transfer():
                 yield last, _describe(last)
         elif group not in overtaken and (collective == begun or begun != ended):
             yield last, _describe(last)

@@ -7,13 +7,13 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from safelaunch import messages as m
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.held_share import hold_share
 from safelaunch.locations import BucketPath, location
 from safelaunch.memfiles import AgentMemory
 from safelaunch.relay import RelayedStorage
 from safelaunch.share_writer import Item, write_share
 from safelaunch.still_files import Heritage
-from safelaunch.storage import FILE_SYSTEM
 
 from ..control.snapshot_memory import Mapped
 from ..gc_pause import rare_collections

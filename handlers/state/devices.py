@@ -18,7 +18,7 @@ import xxhash
 
 from safelaunch.tensors import byte_view, host_memory, is_dense
 
-from .. import torch_adapter
+from ..control import groups_adapter
 from ..control.remarks import remark
 from . import driver
 from .late import LateReads
@@ -102,7 +102,7 @@ class Devices:
         self.refuse_aborted()
 
     def refuse_aborted(self, only_aborted: bool = False) -> None:
-        if (group := torch_adapter.failed_group(only_aborted)) is not None:
+        if (group := groups_adapter.failed_group(only_aborted)) is not None:
             raise RuntimeError(f"NCCL communicator was aborted in process group {group}; this step is not valid")
 
     def is_capturing(self) -> bool:

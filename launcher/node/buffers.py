@@ -13,13 +13,14 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 
 from safelaunch.checkpoint import DATA_SUFFIX, checksum
 from safelaunch.errors import NotFiniteError
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.held_share import hold_share
 from safelaunch.locations import location
 from safelaunch.memfiles import AgentMemory
 from safelaunch.messages import Assign, Copied, Piece, Stored, Written
 from safelaunch.share_writer import Item, write_share
 from safelaunch.still_files import Heritage, place
-from safelaunch.storage import FILE_SYSTEM, Storage
+from safelaunch.storage import Storage
 from safelaunch.tensors import is_finite_memory
 
 from ..loop import in_thread

@@ -10,8 +10,9 @@ from pathlib import Path
 from safelaunch import checkpoint as ckpt
 from safelaunch.checkpoint import Folder, Manifest
 from safelaunch.errors import DamagedError, FatalError
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.still_files import retire
-from safelaunch.storage import FILE_SYSTEM, Storage
+from safelaunch.storage import Storage
 
 from ..meter import metered
 from . import publish

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from safelaunch import codec
 from safelaunch.checkpoint import Folder
-from safelaunch.storage import FILE_SYSTEM, Storage, names_in
+from safelaunch.folder_storage import FILE_SYSTEM
+from safelaunch.storage import Storage, names_in
 
 from ..protocol.membership import Opening
 from ..protocol.turns import Turn

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Protocol
 
 from safelaunch.errors import NodeError, UsageError
+from safelaunch.folder_storage import FolderStorage
 from safelaunch.reading import open_fresh, retried
-from safelaunch.storage import FolderStorage
 from safelaunch.text import say
 
 _LOCK, _LOCK_SECONDS, _NAME_BYTES = ".safelaunch-lock", 1.0, 200

@@ -5,8 +5,9 @@ from __future__ import annotations
 import functools
 from pathlib import Path
 
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.locations import BucketPath, parse_location
-from safelaunch.storage import FILE_SYSTEM, Storage
+from safelaunch.storage import Storage
 
 from ..bucket.check import check_bucket
 from ..bucket.storage import BucketStorage

@@ -12,8 +12,9 @@ from safelaunch import checkpoint as ckpt
 from safelaunch.catalog import Catalog, RankFacts, Shard, Spot, catalog_lines, index_parts
 from safelaunch.checkpoint import FileEntry, Manifest
 from safelaunch.dcp_metadata import metadata_parts
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.messages import StillFile, Witnessed
-from safelaunch.storage import FILE_SYSTEM, Storage
+from safelaunch.storage import Storage
 from safelaunch.tensorfile import contiguous_strides
 
 from ..protocol.summaries import DataFile, SmallFile

@@ -16,10 +16,11 @@ from safelaunch.checkpoint import list_folders
 from safelaunch.errorfile import Traceback, error_file_text, write_error_file, write_if_missing
 from safelaunch.errors import FINISHED
 from safelaunch.files import text_bytes
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.locations import BucketPath
 from safelaunch.messages import Fault
 from safelaunch.segments import Segments, in_own_folder
-from safelaunch.storage import FILE_SYSTEM, Storage, names_in
+from safelaunch.storage import Storage, names_in
 from safelaunch.text import say
 
 from ..diagnosis.report import Report, report_text

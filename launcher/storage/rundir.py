@@ -14,8 +14,9 @@ from pathlib import Path
 
 from safelaunch.errors import MachineError, NodeError, StorageError
 from safelaunch.files import sync_directory, text_bytes
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.locations import BucketPath, parse_location
-from safelaunch.storage import FILE_SYSTEM, Storage
+from safelaunch.storage import Storage
 from safelaunch.text import say
 
 from ..bucket.check import check_bucket

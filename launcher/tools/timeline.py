@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safelaunch import codec
-from safelaunch.storage import FILE_SYSTEM, Storage, names_in
+from safelaunch.folder_storage import FILE_SYSTEM
+from safelaunch.storage import Storage, names_in
 from safelaunch.text import some
 
 from ..diagnosis.failures import Failure

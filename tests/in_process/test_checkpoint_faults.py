@@ -14,11 +14,11 @@ from torch import nn
 
 from safelaunch import checkpoint
 from safelaunch.errors import FatalError, UsageError
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.launcher import cli
 from safelaunch.launcher.node import cgroup
 from safelaunch.launcher.saving.schedule import Interval, Schedule
 from safelaunch.launcher.storage.checkpoints import Checkpoint, Checkpoints
-from safelaunch.storage import FILE_SYSTEM
 
 
 class Run:

@@ -11,9 +11,9 @@ from torch import nn
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import FatalError
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.launcher.storage.checkpoints import Checkpoints
 from safelaunch.launcher.storage.history import Beginning
-from safelaunch.storage import FILE_SYSTEM
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ import pytest
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import DamagedError
+from safelaunch.folder_storage import FolderStorage
 from safelaunch.launcher.cluster.group import Group
 from safelaunch.launcher.cluster.settings import Settings
 from safelaunch.launcher.console import Console
@@ -19,7 +20,6 @@ from safelaunch.launcher.node.local_node import LocalNode
 from safelaunch.launcher.protocol.membership import Node
 from safelaunch.launcher.saving.finder import CheckpointFinder
 from safelaunch.launcher.storage.checkpoints import Checkpoints
-from safelaunch.storage import FolderStorage
 
 BASE = b"frozen" * 1000
 BLANK = ckpt.Manifest(0, 0, 0, 1, "periodic", True, (), 0, 0, (), "", {})

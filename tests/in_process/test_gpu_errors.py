@@ -12,8 +12,7 @@ from support.in_process_job import InProcessJob
 from support.simulated_device import Group, Simulated, stuck_in
 
 from safelaunch import messages as m
-from safelaunch.handlers import torch_adapter
-from safelaunch.handlers.control import pulse
+from safelaunch.handlers.control import groups_adapter, pulse
 from safelaunch.handlers.control.ending import AttemptEnd
 from safelaunch.handlers.failure.error_watch import ErrorWatch, MainThread
 from safelaunch.handlers.failure.recorder_adapter import Recorders
@@ -35,7 +34,7 @@ def failed_at(
     watch = ErrorWatch(AttemptEnd(sent.append), left)
     for now in range(300):
         states = {"0": "SUCCESS", **({"3": state} if 10 <= now < until else {})}
-        monkeypatch.setattr(torch_adapter, "group_errors", states.copy)
+        monkeypatch.setattr(groups_adapter, "group_errors", states.copy)
         watch.look(MainThread((position(now), 0), progress(now), "", lambda now=now: now in handling), now)
         if sent:
             assert sent[0].fault.from_peer and "process group 3" in sent[0].fault.message
@@ -67,14 +66,14 @@ def test_an_error_fails_a_rank_that_does_not_deal_with_it(monkeypatch, script, e
 def test_a_slow_collective_is_no_error_if_the_user_has_turned_timeouts_off(monkeypatch, mode, left, blocking, expected):
     monkeypatch.setenv(HANDLING, mode)
     monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", blocking)
-    monkeypatch.setattr(torch_adapter, "_aborts", 0)
+    monkeypatch.setattr(groups_adapter, "_aborts", 0)
     assert failed_at(monkeypatch, left=left, state="TIMEOUT") == expected
 
 
 @pytest.mark.parametrize(("left", "seconds"), [(False, 600), (True, float("inf"))])
 def test_the_agent_gets_no_timeout_to_enforce_if_the_user_has_turned_them_off(record, monkeypatch, left, seconds):
     monkeypatch.setenv(HANDLING, "0")
-    monkeypatch.setattr(torch_adapter, "_aborts", 0)
+    monkeypatch.setattr(groups_adapter, "_aborts", 0)
     monkeypatch.setattr(pulse.PulseSender, "_beat", lambda _: None)
     sender = pulse.PulseSender(print, int, int, ErrorWatch(AttemptEnd(print), left))
     record.collective()
@@ -145,7 +144,7 @@ def test_groups_that_are_wrapped_or_half_made_do_not_hide_an_error(monkeypatch):
     failed = SimpleNamespace(get_error=lambda: torch._C._distributed_c10d.ErrorType.COMM_ERROR)
     groups = [Changing("0", None), Changing("1", object()), Changing("2", SimpleNamespace(wrapped_pg=failed))]
     monkeypatch.setattr(torch.distributed.distributed_c10d, "_pg_map", dict.fromkeys(groups))
-    assert torch_adapter.group_errors() == {"2": "COMM_ERROR"}
+    assert groups_adapter.group_errors() == {"2": "COMM_ERROR"}
 
 
 def test_the_probe_knows_sticky_errors_and_never_waits_for_a_blocked_driver(tmp_path):
@@ -271,7 +270,7 @@ def test_an_early_receive_stays_pending_behind_later_work(record):
 
 
 def test_what_a_graph_has_captured_is_not_pending(record, monkeypatch):
-    monkeypatch.setattr(torch_adapter, "_captured_transfer", True)
+    monkeypatch.setattr(groups_adapter, "_captured_transfer", True)
     for _ in range(5):
         record.collective()()
     record.batch(captured=True)
@@ -291,9 +290,9 @@ def test_a_pulse_shows_a_stuck_batch_whatever_its_number_and_then_its_end(record
     look = pulse.Look((1, 1), None, None, False, "", False)
     monkeypatch.setattr(pulse, "look_at", lambda _: look)
     monkeypatch.setattr(pulse.PulseSender, "_beat", lambda _: None)
-    monkeypatch.setattr(torch_adapter, "uses_gpu", lambda: True)
-    monkeypatch.setattr(torch_adapter, "_unawaited", False)
-    monkeypatch.setattr(torch_adapter, "_transferred", True)
+    monkeypatch.setattr(groups_adapter, "uses_gpu", lambda: True)
+    monkeypatch.setattr(groups_adapter, "_unawaited", False)
+    monkeypatch.setattr(groups_adapter, "_transferred", True)
     sender = pulse.PulseSender(pulses.append, int, int)
     for _ in range(2):
         sender._take()

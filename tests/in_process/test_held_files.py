@@ -16,6 +16,7 @@ from support.in_process_job import InProcessJob
 from safelaunch import checkpoint as ckpt
 from safelaunch import tensorfile, transfer
 from safelaunch.export import assemble
+from safelaunch.folder_storage import FILE_SYSTEM, FolderStorage
 from safelaunch.launcher.console import Console
 from safelaunch.launcher.loop import Loop
 from safelaunch.launcher.memory.held_files import HeldFiles
@@ -27,7 +28,6 @@ from safelaunch.launcher.protocol.membership import Call, Ledger, Node, Opening
 from safelaunch.launcher.storage import publish
 from safelaunch.launcher.storage.checkpoints import Checkpoints
 from safelaunch.memfiles import MemoryFile
-from safelaunch.storage import FILE_SYSTEM, FolderStorage
 
 DATA = "__0_0.distcp"
 DEADLINE = 60

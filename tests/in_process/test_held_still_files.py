@@ -15,9 +15,9 @@ from support.holding_job import rescue, write_behind
 from safelaunch import checkpoint as ckpt
 from safelaunch import held_share, still_files
 from safelaunch import messages as m
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.launcher.memory.recipe_book import RecipeBook
 from safelaunch.launcher.protocol.orders import Flush
-from safelaunch.storage import FILE_SYSTEM
 
 from .test_still_files import LAYER, SLY, Run, Snapshots, age, layers_written, still
 

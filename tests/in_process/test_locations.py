@@ -8,8 +8,8 @@ import pytest
 
 from safelaunch.checkpoint import list_folders, read_manifest
 from safelaunch.errors import UsageError
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.locations import BucketPath, MisplacedError, location, parse_location
-from safelaunch.storage import FILE_SYSTEM
 
 RUN = parse_location("s3://bucket/a run/é/")
 

@@ -14,7 +14,8 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from safelaunch import entry, versions
 from safelaunch.frameworks import frameworks
-from safelaunch.handlers import ResumableLoader, barrier, torch_adapter
+from safelaunch.handlers import ResumableLoader, barrier
+from safelaunch.handlers.control import groups_adapter
 from safelaunch.handlers.failure import faults
 from safelaunch.handlers.startup import bootstrap, warm
 from safelaunch.launcher.diagnosis import failures
@@ -90,7 +91,7 @@ def test_a_rank_in_our_barrier_is_seen_to_wait():
     class Frame:
         f_globals, f_code = barrier.__globals__, barrier.__code__
 
-    assert torch_adapter.waiting_in([Frame]) == "barrier"
+    assert groups_adapter.waiting_in([Frame]) == "barrier"
 
 
 def test_a_sampler_that_an_earlier_release_pickled_still_loads():

@@ -16,6 +16,7 @@ from support.launching import FIXTURES
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import UsageError
+from safelaunch.folder_storage import FILE_SYSTEM, FolderStorage
 from safelaunch.launcher import cli
 from safelaunch.launcher.loop import Loop
 from safelaunch.launcher.protocol.turns import Turn
@@ -24,7 +25,6 @@ from safelaunch.launcher.storage.history import Beginning
 from safelaunch.launcher.storage.pins import Pins
 from safelaunch.launcher.storage.pruning import Sweep
 from safelaunch.launcher.storage.retention import CUT_OFF, Candidate, retained
-from safelaunch.storage import FILE_SYSTEM, FolderStorage
 
 KINDS = {
     "p": {"reason": "periodic"},

@@ -14,7 +14,7 @@ from torch import nn
 from safelaunch import messages as m
 from safelaunch import smallstate
 from safelaunch.handlers import guard as guards
-from safelaunch.handlers import torch_adapter
+from safelaunch.handlers.control import groups_adapter
 from safelaunch.handlers.state import gathering, graphs, late
 from safelaunch.launcher.saving.coverage import Uncovered
 from safelaunch.saved import load_plain
@@ -146,7 +146,7 @@ def test_an_error_in_the_next_steps_collective_does_not_cost_the_commit(warm, tm
 @pytest.fixture
 def no_aborts(monkeypatch):
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "0")
-    monkeypatch.setattr(torch_adapter, "_aborts", 0)
+    monkeypatch.setattr(groups_adapter, "_aborts", 0)
 
 
 def test_training_goes_on_after_a_timeout_that_aborted_nothing(warm, no_aborts, monkeypatch):
@@ -160,8 +160,8 @@ def test_training_goes_on_after_a_timeout_that_aborted_nothing(warm, no_aborts, 
 def test_an_error_before_a_commit_counts_costs_it_only_if_an_abort_is_possible(warm, no_aborts, monkeypatch, abort):
     job, gpu, training = warm
     group = type("Counted", (Group,), {})(gpu).join(monkeypatch)
-    torch_adapter.count_aborts(type(group))
-    monkeypatch.setattr(torch_adapter, "_open_waits", int(abort == "by a wait that is under way"))
+    groups_adapter.count_aborts(type(group))
+    monkeypatch.setattr(groups_adapter, "_open_waits", int(abort == "by a wait that is under way"))
     commit_behind(group.abort if abort == "by the script" else group.fail, gpu, training)
     assert isinstance(job.plan(), Uncovered) == bool(abort)
     assert job.ranks[0].journal.records()[-1].step == WARM + (not abort)

@@ -7,8 +7,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support.storages import on_storages
 
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.locations import BucketPath
-from safelaunch.storage import FILE_SYSTEM, names_in
+from safelaunch.storage import names_in
 
 pytestmark = on_storages("folder", "memory", "bucket", "faulty")
 

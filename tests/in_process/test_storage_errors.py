@@ -13,11 +13,11 @@ from torch import nn
 
 from safelaunch import checkpoint as ckpt
 from safelaunch.errors import REPLACE_NODE, StorageError
+from safelaunch.folder_storage import FILE_SYSTEM, FolderStorage
 from safelaunch.launcher import cli
 from safelaunch.launcher.storage.checkpoints import Checkpoints
 from safelaunch.launcher.storage.history import Beginning, History
 from safelaunch.reader import Reader
-from safelaunch.storage import FILE_SYSTEM, FolderStorage
 
 
 class Outage:

@@ -17,7 +17,7 @@ pytestmark = pytest.mark.nodes
 _READER = """
 import json, os, sys
 from pathlib import Path
-from safelaunch.storage import FILE_SYSTEM as storage
+from safelaunch.folder_storage import FILE_SYSTEM as storage
 folder = Path(sys.argv[1])
 files = [folder / name for name in ("size", "get", "blocks")]
 assert [os.stat(path).st_size for path in files] == [1, 1, 1] and not os.path.exists(folder / "new")

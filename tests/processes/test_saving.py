@@ -21,9 +21,9 @@ from support.launching import (
 
 from safelaunch.errors import FatalError
 from safelaunch.export import assemble
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.launcher.storage.pins import Pins
 from safelaunch.launcher.tools import save
-from safelaunch.storage import FILE_SYSTEM
 
 NO_MEMORY = "from safelaunch.launcher import cli; from safelaunch.launcher.node import cgroup; "
 NO_MEMORY += "cgroup.free_memory = lambda: 1000; cli.main()"

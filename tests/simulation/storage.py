@@ -4,7 +4,7 @@ import contextlib
 import errno
 import os
 
-from safelaunch.storage import FILE_SYSTEM, FolderStorage
+from safelaunch.folder_storage import FILE_SYSTEM, FolderStorage
 
 _OF_ANY_CALL = {"storage error": errno.EIO}
 _OF_WRITES = {**_OF_ANY_CALL, "full disk": errno.ENOSPC}

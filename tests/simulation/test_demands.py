@@ -7,10 +7,10 @@ import pytest
 
 from safelaunch.checkpoint import list_folders, read_manifest
 from safelaunch.errors import DamagedError
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.launcher.saving.schedule import Interval
 from safelaunch.launcher.storage.pins import Pins
 from safelaunch.launcher.storage.requests import Requests, SaveAnswer, SaveRequest, new_name
-from safelaunch.storage import FILE_SYSTEM
 
 from .job import Setup, play, storms
 

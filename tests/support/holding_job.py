@@ -2,12 +2,12 @@
 
 from safelaunch import checkpoint as ckpt
 from safelaunch import messages as m
+from safelaunch.folder_storage import FILE_SYSTEM
 from safelaunch.launcher.memory.storing import store_files
 from safelaunch.launcher.protocol.held import FilesStored, StoreFiles
 from safelaunch.launcher.storage import publish
 from safelaunch.launcher.storage.checkpoints import Checkpoint, Checkpoints
 from safelaunch.still_files import basis_of
-from safelaunch.storage import FILE_SYSTEM
 
 
 def rescue(job, sequence=1, alone=True):

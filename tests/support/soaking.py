@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from safelaunch.checkpoint import Folder, verify
-from safelaunch.storage import FILE_SYSTEM
+from safelaunch.folder_storage import FILE_SYSTEM
 
 from .launching import await_exit
 from .multi_node_job import SAMPLES

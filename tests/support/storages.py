@@ -4,7 +4,7 @@ import contextlib
 
 import pytest
 
-from safelaunch.storage import FILE_SYSTEM
+from safelaunch.folder_storage import FILE_SYSTEM
 
 from .faulty_proxy import FaultyProxy
 from .memory_storage import MemoryStorage

@@ -8,10 +8,11 @@ from typing import Any
 
 from safelaunch.saved import Saved
 
+from ...control.groups_adapter import collectives_entered
 from ...control.remarks import remark
 from ...slots.base import StatefulSlot
 from ...state import late
-from ...torch_adapter import collectives_entered, local_optimizer
+from ...torch_adapter import local_optimizer
 from . import lightning_adapter as adapter
 from .hook_effects import only_fills_checkpoint
 from .hooked_attributes import HOOKED_ATTRIBUTES, HookedAttributes
