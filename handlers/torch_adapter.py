@@ -7,7 +7,7 @@ import inspect
 import operator
 import sys
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from types import FrameType, SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -142,10 +142,15 @@ def flat_shards(module: torch.nn.Module) -> list[tuple[torch.Tensor, dict[str, A
     return shards
 
 
+def flat_views(module: torch.nn.Module) -> set[tuple[int, str]]:
+    """Where FSDP puts its views of flat parameters: a module's id, and a name."""
+    flats = [wrapper._handle.flat_param for wrapper in _flat_wrappers(module) if wrapper._handle is not None]
+    return {(id(info[1]), info[0]) for flat in flats for info in (*flat._param_infos, *flat._shared_param_infos)}
+
+
 def unsharded_tensors(module: torch.nn.Module) -> dict[str, torch.Tensor]:
     """The persistent buffers of a module with flat parameters, and the parameters that FSDP does not manage."""
-    flats = [wrapper._handle.flat_param for wrapper in _flat_wrappers(module) if wrapper._handle is not None]
-    managed = {(id(info[1]), info[0]) for flat in flats for info in (*flat._param_infos, *flat._shared_param_infos)}
+    managed = flat_views(module)
     found: dict[str, torch.Tensor] = {}
     for prefix, child in module.named_modules():
         for name, tensor in (*child._parameters.items(), *child._buffers.items()):
@@ -166,6 +171,14 @@ def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
         local: torch.optim.Optimizer = optimizer.optim
         return local
     return optimizer
+
+
+def count_hooks(parameters: Collection[torch.Tensor], optimizer: object) -> int:
+    """Those on the parameters' gradients, and around the optimizer's step."""
+    tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post")]
+    for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
+        tables += map(operator.attrgetter(name), parameters)
+    return sum(map(len, filter(None, tables)))
 
 
 def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:

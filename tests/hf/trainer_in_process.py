@@ -53,12 +53,14 @@ class Net(torch.nn.Module):
         self.dropout, self.has_table, self.table = torch.nn.Dropout(0), False, None
         self.layers.doubles = False
         self._gain, self.scales, self.warmth = 1, {"loss": 1}, torch.ones(())
+        self.shared = self.layers.shared = [1]
 
     def forward(self, x, labels):
         if not self.has_table:  # a flag that must not come back without what it stands for
             self.has_table, self.table = True, torch.ones(4)
         factor = self.generation_config.max_length + sum(self.generation_config.suppress_tokens) + random.random()
         factor *= self._gain * self.scales["loss"] * self.warmth.item() * getattr(self.layers, "added", 1)
+        factor *= self.shared[0] + 2 * self.layers.shared[0]
         x = self.dropout(x * self.table) * (1 + self.layers.doubles)
         return {"loss": (self.layers(x)[:, 0] - labels).square().mean() * factor}
 
@@ -209,7 +211,7 @@ class Retuning(transformers.TrainerCallback):
 
 
 class Editing(transformers.TrainerCallback):
-    """It changes a private attribute, a new one, a dictionary and a tensor, each once. No hook outlives its step."""
+    """It changes private, new and shared attributes, a dictionary and a tensor, once. No hook outlives its step."""
 
     def on_epoch_begin(self, args, state, control, model, **kwargs):
         if state.global_step == 0:
@@ -218,7 +220,7 @@ class Editing(transformers.TrainerCallback):
     def on_step_begin(self, args, state, control, model, **kwargs):
         self.hook = model.layers.register_forward_hook(lambda *_: None)
         if state.global_step == 1:
-            model.layers.added = 3
+            model.layers.added, model.layers.shared = 3, [2]
 
     def on_step_end(self, args, state, control, model, **kwargs):
         self.hook.remove()
@@ -234,6 +236,17 @@ class Hooking(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, **kwargs):
         if state.global_step == 1:
             model.layers.register_forward_hook(lambda module, inputs, output: output * 2)
+
+
+class Masking(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if not getattr(model, "_masked", False):
+            model._masked = bool(model.layers[0].weight.register_hook(torch.zeros_like))
+
+
+class Tallying(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, model, **kwargs):
+        model.counts = defaultdict(lambda: 0)
 
 
 class Swapping(transformers.TrainerCallback):

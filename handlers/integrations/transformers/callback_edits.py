@@ -1,4 +1,4 @@
-"""What the script's callbacks change in the model's modules: any attribute, and the tables of hooks and children.
+"""What the script's callbacks change in the model: its modules' attributes and children, and hooks.
 
 A forward pass fills caches there too, which a resume fills again. So the modules are compared around each event.
 """
@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from safelaunch import smallstate
 from safelaunch.checkpoint import plain_key
@@ -19,52 +19,19 @@ from safelaunch.saved import load_plain
 from safelaunch.text import some
 
 from ...control.remarks import remark
-from ...slots.base import find_tensors
+from ...slots.base import find_tensors, same_objects
 from ...slots.filling import fill_if_alike
 from ...state import late
 from ...state.large import is_large
-from ...torch_adapter import module_tables, version_of
+from ...torch_adapter import count_hooks, flat_views
 from . import trainer_adapter as adapter
 from .callback_state import is_data
-from .changed_attributes import differs
+from .module_view import TABLES, ModuleView, members
 
-_OF_EVERY_MODULE = vars(torch.nn.Module())
-_TABLES = {name for name, value in _OF_EVERY_MODULE.items() if isinstance(value, dict)}
-_CONTAINERS = {dict, OrderedDict, defaultdict, list, set}
 _NOT_WATCHED = ("on_train_begin", "on_train_end")  # a resume calls the first again, and no step follows the second
+_LIBRARIES = ("transformers.", "peft.", "trl.", "accelerate.", "deepspeed.", "torch.utils.checkpoint")
 
-
-class _ModuleView:
-    """A module's attributes, the containers among them, and copies of both."""
-
-    def __init__(self, module: torch.nn.Module) -> None:
-        own, protected = vars(module), set(map(id, module_tables(module)[:2]))
-        watched = {
-            n: v for n, v in own.items() if (n in _TABLES or n not in _OF_EVERY_MODULE) and id(v) not in protected
-        }
-        self._containers = {name: value for name, value in watched.items() if type(value) in _CONTAINERS}
-        self._tensors = {n: v for n, v in watched.items() if isinstance(v, torch.Tensor) and not v.is_inference()}
-        self._versions = list(map(version_of, self._tensors.values()))
-        self._live = own, self._containers
-        self._copies = dict(own), {name: value.copy() for name, value in self._containers.items()}
-
-    def is_stale(self) -> bool:
-        if self._tensors and list(map(version_of, self._tensors.values())) != self._versions:
-            return True
-        return differs(self._live, self._copies)
-
-    def changes(self) -> dict[str, Any]:
-        """The names that have changed, each with its earlier value, or with `...` if that is not known."""
-        now, (then, containers) = self._live[0], self._copies
-        found = {
-            name: then.get(name, ...)
-            for name in (now.keys() | then.keys()) - _OF_EVERY_MODULE.keys()
-            if differs(now.get(name, ...), then.get(name, ...))
-        }
-        found.update((name, old) for name, old in containers.items() if differs(self._containers[name], old))
-        versions = zip(self._tensors.items(), self._versions, strict=True)
-        found.update((name, ...) for (name, tensor), version in versions if version_of(tensor) != version)
-        return found
+_Place = tuple[str, str]  # a module's path, and an attribute
 
 
 class CallbackEdits:
@@ -72,14 +39,24 @@ class CallbackEdits:
 
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
-        self._views: dict[str, _ModuleView] = {}
-        self._edited: dict[tuple[str, str], Any] = {}  # by module and name, the value before the first edit
+        self._views: dict[str, ModuleView] = {}
+        self._edited: dict[_Place, Any] = {}  # the value before the first edit
+        self._rebound: set[_Place] = set()  # the others were changed in place, and may be shared
+        self._added_hooks = 0  # on parameters and the optimizer
         self._lost: list[str] = []
         self._watching = False
 
     @functools.cached_property
     def _modules(self) -> dict[str, torch.nn.Module]:
         return {plain_key(path): module for path, module in self._trainer.model.named_modules()}
+
+    @functools.cached_property
+    def _parameters(self) -> list[torch.Tensor]:
+        return list(self._trainer.model.parameters())
+
+    @functools.cached_property
+    def _flat_views(self) -> set[tuple[int, str]]:
+        return flat_views(self._trainer.model)
 
     def call_event(self, original: Callable[..., Any], event: str, *args: Any, **kwargs: Any) -> Any:
         callbacks = self._trainer.callback_handler.callbacks
@@ -88,30 +65,53 @@ class CallbackEdits:
         with self._watch():
             return original(event, *args, **kwargs)
 
+    def _count_hooks(self) -> int:
+        optimizer = self._trainer.optimizer
+        return count_hooks(self._parameters, getattr(optimizer, "optimizer", optimizer))
+
     @contextlib.contextmanager
     def _watch(self) -> Iterator[None]:
-        views = self._views
+        views, hooks = self._views, self._count_hooks()
         for path, module in self._modules.items():
             if path not in views or views[path].is_stale():
-                views[path] = _ModuleView(module)
+                views[path] = ModuleView(module)
         self._watching = True
         try:
             yield
         finally:
             self._watching = False
+        self._added_hooks += self._count_hooks() - hooks
+        changes = {}
         for path in [path for path, view in views.items() if view.is_stale()]:
-            for name, before in views[path].changes().items():
-                self._edited.setdefault((path, name), before)
-            views[path] = _ModuleView(self._modules[path])
+            module = self._modules[path]
+            changes |= {
+                (path, n): c for n, c in views[path].changes().items() if (id(module), n) not in self._flat_views
+            }
+            views[path] = ModuleView(module)
+        self._note(changes)
+
+    def _note(self, changes: dict[_Place, tuple[Any, bool]]) -> None:
+        """A library sets its hooks and functions again when it needs them, unless a flag says that they are there."""
+        theirs = {place for place, (before, _) in changes.items() if _is_by_library(place[1], before, self._now(place))}
+        for place, (before, is_rebound) in changes.items():
+            if place not in theirs and not (theirs and type(self._now(place)) is bool):
+                self._edited.setdefault(place, before)
+                self._rebound |= {place} if is_rebound else set()
+
+    def _now(self, place: _Place) -> Any:
+        return vars(self._modules[place[0]]).get(place[1], ...)
 
     def capture(self) -> bytes | None:
-        values, self._lost = {}, []
-        for (path, name), before in self._edited.items():
-            value = vars(self._modules[path]).get(name, ...)
-            if name not in _TABLES and _can_save(value):
-                values[path, name] = value
-            elif differs(value, before):
-                self._lost.append(f"`{f'model.{path}' if path else 'model'}.{name}`")
+        values, self._lost = {}, ["the hooks of a parameter or of the optimizer"] if self._added_hooks else []
+        for place, before in self._edited.items():
+            value = self._now(place)
+            if place[1] in TABLES:
+                is_lost = not same_objects(_scripts_own(value), _scripts_own(before))
+            elif is_lost := not _can_save(value):
+                is_lost = value is not before
+            else:
+                values[place] = value, place in self._rebound
+            self._lost += [f"`{'.'.join(filter(None, ('model', *place)))}`"] if is_lost else []
         if self._lost:  # a flag must not come back without what it stands for
             remark(f"a resume will not be exact: {self.caveat()}")
             return None
@@ -120,17 +120,20 @@ class CallbackEdits:
     def caveat(self) -> str | None:
         if not self._lost:
             return None
-        return f"a callback changed {some(sorted(self._lost))} during training, which is large or not plain data"
+        return f"a callback changed {some(sorted(self._lost))} during training; only small, plain data can be saved"
 
     def apply(self, captured: bytes | None) -> None:
-        vars(self).pop("_modules", None)  # on_train_begin may have replaced some
+        for name in ("_modules", "_parameters", "_flat_views"):  # on_train_begin may have replaced some
+            vars(self).pop(name, None)
         self._views.clear()
         self._edited = {place: before for place, before in self._edited.items() if place[0] in self._modules}
-        for (path, name), value in (load_plain(captured) if captured else {}).items():
-            if path in self._modules:
-                own = vars(self._modules[path])
-                self._edited.setdefault((path, name), own.get(name, ...))
-                own[name] = fill_if_alike(own.get(name), value)
+        for place, (value, is_rebound) in (load_plain(captured) if captured else {}).items():
+            if place[0] in self._modules:
+                self._edited.setdefault(place, ...)
+                self._rebound |= {place} if is_rebound else set()
+                vars(self._modules[place[0]])[place[1]] = (
+                    value if is_rebound else fill_if_alike(self._now(place), value)
+                )
 
 
 def _handles(callback: Any, event: str) -> bool:
@@ -139,4 +142,25 @@ def _handles(callback: Any, event: str) -> bool:
 
 
 def _can_save(value: Any) -> bool:
-    return is_data(value) and not any(is_large(t) or t.requires_grad for _, t in find_tensors(value, ""))
+    return is_data(value, 1) and not any(is_large(t) or t.requires_grad for _, t in find_tensors(value, ""))
+
+
+def _is_machinery(value: Any) -> bool:
+    if type(value) is list:
+        return bool(value) and all(isinstance(item, RemovableHandle) for item in value)
+    code = value.func if isinstance(value, functools.partial) else value
+    is_function = callable(code) and not isinstance(code, torch.nn.Module)
+    return isinstance(value, RemovableHandle) or (
+        is_function and str(getattr(code, "__module__", "")).startswith(_LIBRARIES)
+    )
+
+
+def _scripts_own(table: Any) -> list[Any]:
+    return [value for value in members(table) if not _is_machinery(value)]
+
+
+def _is_by_library(name: str, before: Any, now: Any) -> bool:
+    if name in TABLES:
+        return same_objects(_scripts_own(now), _scripts_own(before))
+    is_cleared = now is ... or now is None or (type(now) is list and not now)
+    return _is_machinery(before if is_cleared else now)

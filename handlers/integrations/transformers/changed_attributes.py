@@ -25,7 +25,7 @@ class ChangedAttributes:
 
     def capture(self) -> dict[str, Any]:
         present = vars(self._owner)
-        changed = (name for name, built in self.as_built.items() if differs(present.get(name, built), built))
+        changed = (name for name, built in self.as_built.items() if _differs(present.get(name, built), built))
         return {name: value for name in changed if (value := _plain(present[name])) is not ...}
 
     def apply(self, changes: dict[str, Any]) -> None:
@@ -34,7 +34,7 @@ class ChangedAttributes:
             value = changes.get(name, built)
             if isinstance(built, Enum) and value in [member.value for member in type(built)]:
                 value = type(built)(value)
-            if differs(present.get(name, ...), value):
+            if _differs(present.get(name, ...), value):
                 present[name] = fill_if_alike(present.get(name), copy.deepcopy(value))
 
 
@@ -67,7 +67,7 @@ class ChangedModules:
         return {
             f"{path}:{name}": value
             for (path, name), value, built in zip(self._places, values, self._as_built, strict=True)
-            if value is not built and type(value) in ATOMS and differs(value, built)
+            if value is not built and type(value) in ATOMS and _differs(value, built)
             if float in (type(value), type(built)) or not self._has_cache(path)
         }
 
@@ -83,7 +83,7 @@ class ChangedModules:
                 present[name] = changes.get(key, built[name])
 
 
-def differs(value: Any, built: Any) -> bool:
+def _differs(value: Any, built: Any) -> bool:
     try:
         return value is not built and (type(value) is not type(built) or bool(value != built))
     except (ValueError, RuntimeError):  # a list has got an array or a tensor
