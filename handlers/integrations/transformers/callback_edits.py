@@ -81,7 +81,7 @@ class CallbackEdits:
         finally:
             self._watching = False
         self._added_hooks += self._count_hooks() - hooks
-        changes = {}
+        changes: dict[_Place, tuple[Any, bool]] = {}
         for path in [path for path, view in views.items() if view.is_stale()]:
             module = self._modules[path]
             changes |= {
