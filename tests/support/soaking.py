@@ -29,6 +29,7 @@ WEIGHTS = {"exception": 9, "exit": 3, "kill": 9, "segfault": 3, "hang": 2, "temp
 NODE_WEIGHTS = {"node": 1, "partition": 1, "etcd": 1}
 SHARDED_MODES = ("fsdp2", "zero")
 STORAGE_TROUBLE = re.compile(r"has \d+ bytes|its checksum|is missing|keeps failing|cannot (be )?(read|writ|prune)")
+FROM_A_PEER = re.compile(r"cannot read \S+ from \S+ \([\d.]+, port \d+\)")  # the reason follows
 # By which an agent may grow. The emptied buffers of a write that was given up stay open until Python collects them.
 ROOM = {"descriptors": 3, "buffers": 12, "threads": 2, "MiB resident": 24, "KiB in memfds": 64}
 _EARLY_ROUNDS = 4
@@ -217,8 +218,13 @@ class Soak:
                     assert Folder.at(path).unpublished() or verify(path)
 
     def check_storage(self):
-        """No fault spoils a byte or fails a call, so no agent may find damage, or fail to read or write."""
-        assert not STORAGE_TROUBLE.search(self.job.output()), self.job.output()
+        """No fault spoils a byte or fails a call, so no agent may find damage, or fail to read or write.
+
+        Only a lost node can break off a read from another's memory.
+        """
+        said = self.job.output()
+        has_lost_node = self.nodes > 1 and any(self.counts[kind] for kind in ("agent", "node", "partition"))
+        assert not STORAGE_TROUBLE.search(FROM_A_PEER.sub("", said) if has_lost_node else said), said
 
     def check_usage(self):
         """The least of an agent's last three rounds, against the most that any had in that role in the first few."""
