@@ -21,7 +21,7 @@ def slowest_report():
         for line in job.stdout:
             if line.startswith("stamp ") and '"fault"' in line:
                 raised = json.loads(line[6:])["time"]
-            elif line.strip() == "ValueError: planted":
+            elif line.strip().startswith("ValueError: planted"):  # a repeated traceback is cut down to this line
                 delays.append(time.monotonic() - raised)
     assert len(delays) == FAULTS
     return max(delays)
