@@ -23,9 +23,9 @@ from safelaunch.transfer import note_moved
 from ..torch_adapter import is_dtensor, local_offsets, local_part, version_of
 from .devices import Devices
 from .digests import Digests
-from .gathering import Gatherer
 from .late import LateReads
 from .shard_offsets import plain_offsets
+from .windows import Windows, window_start
 
 SAMPLE_BYTES = 16
 SMALL_BYTES = 1 << 16
@@ -40,10 +40,6 @@ _address_of = torch.Tensor.data_ptr
 
 class ChangedError(Exception):
     """The tensor of this key is not what was committed."""
-
-
-def _window_start(tensor: torch.Tensor, length: int) -> int:
-    return (tensor.nbytes - length) // 32 * 16 if is_dense(tensor) else 0
 
 
 class FlatShare(NamedTuple):
@@ -90,67 +86,6 @@ def is_raw(tensor: torch.Tensor) -> bool:
 
 def is_large(tensor: torch.Tensor) -> bool:
     return is_raw(tensor) and (is_dtensor(tensor) or tensor.nbytes > SMALL_BYTES)
-
-
-class Windows:
-    """Reads one stretch of bytes from each of many tensors, in a time that does not depend on their sizes.
-
-    The tensors of each device must be together in the list.
-    """
-
-    def __init__(self, tensors: Sequence[torch.Tensor], devices: Devices, most: int | None) -> None:
-        self._tensors, self._devices, self._most = list(tensors), devices, most
-        self._gatherers: list[Gatherer] = []
-        self._any_pinned: bool | None = None
-        self.aim()
-
-    def length(self, tensor: torch.Tensor) -> int:
-        if self._most is None:
-            return tensor.nbytes
-        return min(self._most, tensor.nbytes) if is_dense(tensor) else min(tensor.element_size(), tensor.nbytes)
-
-    def moved(self) -> bool:
-        """Whether any tensor's memory is elsewhere than at the last `aim`, as after `tensor.data = other`."""
-        return list(map(_address_of, self._tensors)) != self._addresses
-
-    def read(self) -> bytes:
-        """The windows' bytes, read on the training thread. The tensors must not have moved."""
-        return b"".join([self._devices.gather(remote) if remote else b"".join(host) for host, remote in self._groups])
-
-    def read_late(self, reads: LateReads) -> Callable[[], bytes]:
-        """`read` with no wait. Returns what gives the bytes once `reads` have arrived."""
-        if self._any_pinned is None:
-            self._any_pinned = any(map(self._devices.is_pinned, self._tensors))
-        if self._any_pinned:
-            self._devices.catch_up()
-        groups = zip(self._groups, self._gatherers, strict=True)
-        parts = [reads.read(gatherer) if remote else b"".join(host) for (host, remote), gatherer in groups]
-        return lambda: b"".join([reads.value(part) if isinstance(part, int) else part for part in parts])
-
-    def read_aside(self) -> bytes:
-        """The same bytes for a rescue, without the training stream. Ask `moved` first."""
-        gather = self._devices.gather_aside
-        return b"".join([gather(remote) if remote else b"".join(host) for host, remote in self._groups])
-
-    def aim(self) -> None:
-        self._addresses = list(map(_address_of, self._tensors))
-        self._storages = [tensor.untyped_storage() for tensor in self._tensors]  # or a view could outlive its memory
-        self._devices.prepare(self._tensors)
-        self._groups: list[tuple[list[memoryview], list[torch.Tensor]]] = []
-        for _, group in itertools.groupby(
-            self._tensors, key=lambda tensor: (tensor.device, self._devices.is_remote(tensor))
-        ):
-            host, remote = [], []
-            for tensor in group:
-                dense, length = is_dense(tensor), self.length(tensor)
-                start = _window_start(tensor, length)
-                if self._devices.is_remote(tensor):
-                    remote.append(byte_view(tensor)[start : start + length])
-                else:
-                    host.append(host_memory(tensor if dense else byte_view(tensor))[start : start + length])
-            self._groups.append((host, remote))
-        self._any_pinned = None
-        self._gatherers = [Gatherer(remote) for _, remote in self._groups]
 
 
 class LargeState:
@@ -352,7 +287,7 @@ class LargeState:
     def sample_place(self, key: str) -> tuple[int, slice]:
         """Where in a piece's bytes its sample begins, and where it is in `samples`."""
         at, length = self._sample_at[key], self.by_key[key].sampled
-        return _window_start(self.source(key), length), slice(at, at + length)
+        return window_start(self.source(key), length), slice(at, at + length)
 
     def strides(self, key: str) -> tuple[int, ...]:
         tensor = self._local[key]
@@ -366,7 +301,7 @@ class LargeState:
         Unless they are to be written, they need not be finite, and only a block with some of the sample is copied.
         """
         tensor = self.source(piece.key)
-        start, position, sample = _window_start(tensor, piece.sampled), 0, b""
+        start, position, sample = window_start(tensor, piece.sampled), 0, b""
         for data in self._devices.memories(tensor):
             window = slice(max(0, start - position), max(0, start + piece.sampled - position))
             if to_write or data[window]:

@@ -31,9 +31,10 @@ from ..startup.seeding import seed_generators
 from . import generators, late
 from .devices import Devices
 from .digests import Digests
-from .large import LargeState, Windows
+from .large import LargeState
 from .oddities import Infinities, Resolved
 from .slow_state import TimedCapture
+from .windows import Windows
 
 __all__ = ["State", "make_slots"]
 
