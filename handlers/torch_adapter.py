@@ -173,12 +173,12 @@ def local_optimizer(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer:
     return optimizer
 
 
-def count_hooks(parameters: Collection[torch.Tensor], optimizer: object) -> int:
-    """Those on the parameters' gradients, and around the optimizer's step."""
+def hook_numbers(parameters: Collection[torch.Tensor], optimizer: object) -> set[int]:
+    """Of the hooks on the parameters' gradients, and around the optimizer's step. torch gives no number out twice."""
     tables = [getattr(optimizer, f"_optimizer_step_{when}_hooks", None) for when in ("pre", "post")]
     for name in ("_backward_hooks", "_post_accumulate_grad_hooks"):
         tables += map(operator.attrgetter(name), parameters)
-    return sum(map(len, filter(None, tables)))
+    return {number for table in filter(None, tables) for number in table}
 
 
 def has_own_state_dict(optimizer: torch.optim.Optimizer) -> bool:

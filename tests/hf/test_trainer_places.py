@@ -96,6 +96,7 @@ def test_any_version_goes_on_from_a_checkpoint_that_the_script_names(tmp_path, r
         ({"callback": "LateAveraging"}, "a callback made LateAveraging.mean during training", True),
         ({"callback": "Hooking"}, "a callback changed `model.layers._forward_hooks`", True),
         ({"callback": "Masking"}, "a callback changed the hooks of a parameter", True),
+        ({"callback": "Remasking"}, "a callback changed the hooks of a parameter", True),
         ({"callback": "Tallying"}, "a callback changed `model.counts`", True),
         ({"callback": "Swapping"}, "a callback changed `model._modules`", True),
         ({"callback": "Lending"}, "a callback changed `model.layers.shape`", True),

@@ -244,6 +244,16 @@ class Masking(transformers.TrainerCallback):
             model._masked = bool(model.layers[0].weight.register_hook(torch.zeros_like))
 
 
+class Remasking(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, **kwargs):
+        self.hook = model.layers[0].weight.register_hook(torch.zeros_like)
+
+    def on_step_end(self, args, state, control, model, **kwargs):
+        if state.global_step == 1:
+            self.hook.remove()
+            self.hook = model.layers[0].weight.register_hook(torch.ones_like)
+
+
 class Tallying(transformers.TrainerCallback):
     def on_step_end(self, args, state, control, model, **kwargs):
         model.counts = defaultdict(lambda: 0)

@@ -23,7 +23,7 @@ from ...slots.base import find_tensors, same_objects
 from ...slots.filling import fill_if_alike
 from ...state import late
 from ...state.large import is_large
-from ...torch_adapter import count_hooks, flat_views
+from ...torch_adapter import flat_views, hook_numbers
 from . import trainer_adapter as adapter
 from .callback_state import is_data
 from .module_view import TABLES, ModuleView, members
@@ -42,7 +42,7 @@ class CallbackEdits:
         self._views: dict[str, ModuleView] = {}
         self._edited: dict[_Place, Any] = {}  # the value before the first edit
         self._rebound: set[_Place] = set()  # the others were changed in place, and may be shared
-        self._added_hooks = 0  # on parameters and the optimizer
+        self._changed_hooks: set[int] = set()  # added to or removed from a parameter or the optimizer
         self._lost: list[str] = []
         self._watching = False
 
@@ -65,13 +65,13 @@ class CallbackEdits:
         with self._watch():
             return original(event, *args, **kwargs)
 
-    def _count_hooks(self) -> int:
+    def _hooks(self) -> set[int]:
         optimizer = self._trainer.optimizer
-        return count_hooks(self._parameters, getattr(optimizer, "optimizer", optimizer))
+        return hook_numbers(self._parameters, getattr(optimizer, "optimizer", optimizer))
 
     @contextlib.contextmanager
     def _watch(self) -> Iterator[None]:
-        views, hooks = self._views, self._count_hooks()
+        views, hooks = self._views, self._hooks()
         for path, module in self._modules.items():
             if path not in views or views[path].is_stale():
                 views[path] = ModuleView(module)
@@ -80,7 +80,7 @@ class CallbackEdits:
             yield
         finally:
             self._watching = False
-        self._added_hooks += self._count_hooks() - hooks
+        self._changed_hooks ^= self._hooks() ^ hooks
         changes: dict[_Place, tuple[Any, bool]] = {}
         for path in [path for path, view in views.items() if view.is_stale()]:
             module = self._modules[path]
@@ -102,16 +102,14 @@ class CallbackEdits:
         return vars(self._modules[place[0]]).get(place[1], ...)
 
     def capture(self) -> bytes | None:
-        values, self._lost = {}, ["the hooks of a parameter or of the optimizer"] if self._added_hooks else []
+        values, self._lost = {}, ["the hooks of a parameter or of the optimizer"] if self._changed_hooks else []
         for place, before in self._edited.items():
             value = self._now(place)
-            if place[1] in TABLES:
-                is_lost = not same_objects(_scripts_own(value), _scripts_own(before))
-            elif is_lost := not _can_save(value):
-                is_lost = value is not before
-            else:
+            is_table = place[1] in TABLES
+            if not is_table and _can_save(value):
                 values[place] = value, place in self._rebound
-            self._lost += [f"`{'.'.join(filter(None, ('model', *place)))}`"] if is_lost else []
+            elif not (_has_same_own(value, before) if is_table else value is before):
+                self._lost.append(f"`{'.'.join(filter(None, ('model', *place)))}`")
         if self._lost:  # a flag must not come back without what it stands for
             remark(f"a resume will not be exact: {self.caveat()}")
             return None
@@ -155,12 +153,13 @@ def _is_machinery(value: Any) -> bool:
     )
 
 
-def _scripts_own(table: Any) -> list[Any]:
-    return [value for value in members(table) if not _is_machinery(value)]
+def _has_same_own(table: Any, other: Any) -> bool:
+    """Whether two tables of hooks or children differ in nothing but a library's machinery."""
+    return same_objects(*([value for value in members(each) if not _is_machinery(value)] for each in (table, other)))
 
 
 def _is_by_library(name: str, before: Any, now: Any) -> bool:
     if name in TABLES:
-        return same_objects(_scripts_own(now), _scripts_own(before))
+        return _has_same_own(now, before)
     is_cleared = now is ... or now is None or (type(now) is list and not now)
     return _is_machinery(before if is_cleared else now)
