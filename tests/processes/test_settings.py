@@ -82,7 +82,8 @@ def edited(directory, fixture, script, old, new):
 @pytest.mark.parametrize("flags", [(), (TAKE,)])
 def test_a_stored_run_of_the_release(tmp_path, flags):
     script = edited(tmp_path, "format-1", "fixture.py", "StepLR(optimizer, 1, 0.5)", "StepLR(optimizer, 1, 0.25)")
-    script.write_text(script.read_text() + "if rank == 0:\n    print('rate', scheduler.get_last_lr()[0])\n")
+    # By the rank that prints already: workers are unbuffered, so two ranks' `print` calls mix their pieces.
+    script.write_text(script.read_text() + "if rank == 1:\n    print('rate', scheduler.get_last_lr()[0])\n")
     result = run(tmp_path, *flags, script, 5).succeeded()
     assert "scheduler.gamma was 0.5 and is 0.25" in result.stderr
     assert f"rate {(0.25 if flags else 0.5) ** 5}" in result.stdout
