@@ -40,6 +40,7 @@ class Seen:
     silent: bool = False  # its pulses have ceased
     ended: bool = False  # its script has returned
     stopped: bool = False  # by SIGSTOP or a terminal
+    unheard_for: float = math.inf  # since its last pulse
 
     @property
     def waits(self) -> bool:
@@ -135,8 +136,9 @@ def _mismatched(waiters: Sequence[Seen]) -> bool:
 
 
 def blame(ranks: Sequence[Seen], because: str, fatal: bool = True) -> Finding:
-    waiters = [seen for seen in ranks if seen.waits]
-    if absent := [seen for seen in ranks if not seen.waits]:
+    waiting = _waiting(ranks)
+    waiters = [seen for seen in ranks if seen.rank in waiting]
+    if absent := [seen for seen in ranks if seen.rank not in waiting]:
         # A rank that has ended is no culprit while another is stuck, and in a chain the first to stop is.
         culprit = min(
             absent, key=lambda s: (s.ended, not s.stopped, not s.silent, s.has_joined, -round(s.quiet_for), s.rank)
@@ -153,6 +155,18 @@ def blame(ranks: Sequence[Seen], because: str, fatal: bool = True) -> Finding:
             places.setdefault(seen.place, []).append(seen.rank)
     others = [f"{name_ranks(found)} {'waits' if len(found) == 1 else 'wait'} in {at}" for at, found in places.items()]
     return Finding(culprit.rank, "; ".join([f"rank {culprit.rank} {what}", *others, because]), fatal)
+
+
+def _waiting(ranks: Sequence[Seen]) -> set[int]:
+    """The ranks that wait. So does one that fell silent in a wait after the job had stopped, if another is absent."""
+    stall, waiting = min(seen.quiet_for for seen in ranks), {seen.rank for seen in ranks if seen.waits}
+    silent_since = {
+        seen.rank
+        for seen in ranks
+        if seen.silent and not seen.stopped and seen.unheard_for < stall - PULSE_SECONDS
+        if seen.pulse is not None and seen.pulse.waiting_in is not None
+    }
+    return waiting | silent_since if len(waiting) + len(silent_since) < len(ranks) else waiting
 
 
 def _is_routine(seen: Seen) -> bool:

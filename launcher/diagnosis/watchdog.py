@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import textwrap
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from safelaunch import messages as m
 from safelaunch.text import name_ranks
 
 from ..leader.context import LeaderContext
+from ..leader.rank_state import RankState
 from ..leader.ranks import Ranks
 from . import hangs
 from .stragglers import Stragglers
@@ -21,6 +22,14 @@ class Hang:
     stacks: str
     waiting: dict[int, str]
     since: float
+
+
+def _last_pulse(state: RankState) -> m.Pulse | None:
+    """A rank in which a collective has raised counts as waiting in it, though a pulse may have shown it come out."""
+    pulse, fault = state.heartbeat.pulse, state.failure.fault
+    if pulse is None or pulse.waiting_in is not None or fault is None or not fault.from_peer or fault.aside:
+        return pulse
+    return replace(pulse, waiting_in="a collective", stack=fault.traceback)
 
 
 class Watchdog:
@@ -88,7 +97,8 @@ class Watchdog:
             ended = process.exit_code == 0 or (process.ended and not waits_at_exit)
             silent = not heard and not ended
             stopped = silent and beat.stopped
-            ranks.append(hangs.Seen(state.rank, beat.pulse, now - beat.progress_at, silent, ended, stopped))
+            quiet_for, unheard_for = now - beat.progress_at, now - beat.heard_at
+            ranks.append(hangs.Seen(state.rank, _last_pulse(state), quiet_for, silent, ended, stopped, unheard_for))
         return ranks
 
     def describe(self, finding: hangs.Finding, ranks: list[hangs.Seen]) -> Hang:

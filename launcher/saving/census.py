@@ -14,13 +14,19 @@ from .holdings import Holdings
 
 # How long a rank gets to answer, and a healthy one to finish the step that another has begun, plus two steps' time.
 GRACE_SECONDS = 5.0
-STUCK_SECONDS = 1.0
+
+
+def _is_mute(state: RankState, now: float) -> bool:
+    """Whether the rank probably holds the GIL. One that fell silent in a collective may only be starved."""
+    beat = state.heartbeat
+    return now - beat.heard_at > SILENT_SECONDS and (beat.pulse is None or beat.pulse.waiting_in is None)
 
 
 class Census:
     def __init__(self, ranks: Ranks, failure: bool, most_seconds: float, stuck: bool = False) -> None:
-        """With `stuck`, the ranks are known to be at a standstill, and waiting for them would be in vain."""
-        self._ranks, self._most_seconds = ranks, STUCK_SECONDS if stuck else most_seconds
+        """With `stuck`, the ranks are known to be at a standstill, so none will finish its step."""
+        self._ranks, self._most_seconds = ranks, most_seconds
+        self._mute = {state.rank for state in ranks if stuck and _is_mute(state, ranks.clock.now())}
         self._stuck, self._asked = stuck, False
         self._failure = failure
         self._number = ranks.notify(failure)
@@ -30,13 +36,10 @@ class Census:
         return status if state.connected and status is not None and status.census == self._number else None
 
     def await_answers(self) -> None:
-        def silent(state: RankState) -> bool:
-            return self._stuck and self._ranks.clock.now() - state.heartbeat.heard_at > SILENT_SECONDS
-
         # Once for each census: a rank that has let one deadline pass gets no second.
         if not self._asked:
             self._asked = True
-            self._wait(lambda state: self.answer(state) is not None or silent(state), GRACE_SECONDS)
+            self._wait(lambda state: self.answer(state) is not None or state.rank in self._mute, GRACE_SECONDS)
 
     def settle(self, holdings: Holdings) -> dict[int, Standing]:
         """Let the healthy ranks finish the furthest step that any has begun. Returns what each then holds."""

@@ -45,14 +45,19 @@ def test_an_exception_that_waits_in_a_collective_is_the_root_cause_whatever_the_
 
 
 def test_the_groups_own_timeout_blames_the_rank_that_never_came(tmp_path):
+    """Also when the last pulse of the rank that has timed out no longer shows it waiting."""
     script = """
         import datetime, time
         import torch.distributed as dist
+        from safelaunch.handlers.control import link
         dist.init_process_group("gloo")
         group = dist.new_group(timeout=datetime.timedelta(seconds=3))
         def dawdle():
             time.sleep(1000)
-        dawdle() if dist.get_rank() else dist.barrier(group)
+        try:
+            dawdle() if dist.get_rank() else dist.barrier(group)
+        finally:
+            link.current().pulse._take()
     """
     result = launch(
         tmp_path, "--nproc-per-node=2", "--run-dir=run", "--hang-timeout=off", write_script(tmp_path, script)

@@ -181,6 +181,31 @@ def test_a_node_that_is_silent_for_a_moment_is_not_blamed_for_the_hang_of_anothe
     assert has_said(job, "rank 0 is stuck")
 
 
+def stall(job, rank, seconds):
+    """As a worker does that is swapped out, or gets no processor."""
+    (worker := job.truth.newest.ranks[rank]).pause()
+    job.world.after(seconds, worker.resume)
+
+
+@pytest.mark.parametrize("seconds", [1.2, 4])
+def test_ranks_that_are_slow_to_answer_after_a_hang_lose_no_step(history, seconds):
+    def plan(job, leader):
+        job.faults.plant("hang", rank=2)
+        job.faults.arm("Notice", lambda _: [stall(job, rank, seconds) for rank in range(3)])
+
+    job = history(ONE_NODE, plan)
+    assert has_said(job, "rank 2 is stuck") and steps_lost(job) == [0]
+
+
+def test_a_rank_that_falls_silent_as_it_waits_is_not_blamed_for_the_hang_of_another(history):
+    def plan(job, leader):
+        job.faults.plant("hang", rank=2)
+        job.world.after(18.5, lambda: stall(job, 0, 5.5))
+
+    job = history(ONE_NODE, plan, hang_seconds=20.0, layout="sharded")
+    assert has_said(job, "rank 2 is stuck; ranks 0-1 wait in all_reduce") and steps_lost(job) == [0]
+
+
 def test_a_job_that_was_suspended_and_wakes_into_a_checkpoint_has_not_hung(history):
     def plan(job, leader):
         job.faults.plant("freeze", leader, seconds=40)
