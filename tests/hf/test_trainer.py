@@ -115,7 +115,7 @@ def test_any_version_goes_back_passes_over_batches_and_trains_on_for_longer(tmp_
     def steps(result, earlier):
         return [batch for _, batch in result.notes("samples")[earlier:]]
 
-    flags, config = ["--checkpoint-every=2steps", "--keep-checkpoints=9"], {"arguments": {"max_steps": 10}}
+    flags, config = ["--keep-every=2steps"], {"arguments": {"max_steps": 10}}
     whole = steps(fit(tmp_path, flags=flags, **config).succeeded(), 0)
     longer = fit(tmp_path, flags=flags, arguments={"max_steps": 12}).succeeded()
     whole += steps(longer, len(whole))

@@ -54,7 +54,7 @@ def test_a_stream_goes_back_and_passes_over_batches(tmp_path, case):
     def batches(result, earlier=0):
         return [batch for _, _, batch in result.notes("samples")[earlier:]]
 
-    flags = ["--checkpoint-every=2steps", "--keep-checkpoints=9"]
+    flags = ["--keep-every=2steps"]
     whole = batches(fit(tmp_path, [case], flags=flags).succeeded())
     # Back to batch 4, past the epoch's end, and then past a window that the script refuses.
     result = fit(tmp_path, [case], flags=["--resume-from=2", "--skip-batches=4"], spike=whole[10]).succeeded()

@@ -1,12 +1,14 @@
 """Failures on three hosts with a three-member etcd."""
 
+import json
 import os
 import signal
 from pathlib import Path
 
 import pytest
-from support.launching import SCRIPTS, await_exit, fault
+from support.launching import SCRIPTS, await_exit, fault, hold_until_saved
 from support.multi_node_job import MultiNodeJob
+from support.network import follow
 
 pytestmark = pytest.mark.nodes
 
@@ -101,15 +103,18 @@ def test_without_peer_copies_a_shard_comes_from_the_snapshot_unless_that_went_wi
         "2:3",
         flags=[*flags, "--rdzv-conf=last_call_timeout=60"],
         sharded=True,
-        faults=[fault("wait", None, 10, "forward")],
+        faults=[hold_until_saved(5, 7, "forward"), fault("wait", None, 10, "forward")],
     ) as job:
         job.start("a", "b", "c")
         waiting = [job.await_note(rank=rank, waiting=True) for rank in range(3)]
-        job.agents[waiting[0]["host"]].await_event("checkpoint", host=waiting[0]["host"])
         os.kill(waiting[2]["pid"], signal.SIGKILL) if how == "worker" else job.kill(waiting[2]["host"])
         job.await_training(1, 3 if how == "worker" else 2)
         job.finish()
         job.check_training(lost=1 if how == "worker" else 4)
+
+
+def is_start_of_second_attempt(line):
+    return {"event": "attempt_started", "attempt": 1}.items() <= json.loads(line).items()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -126,6 +131,8 @@ def test_a_node_that_is_cut_off_leaves_no_trace_and_comes_back(tmp_path, rank):
         job.await_said(job.host_of(0, attempt=1), "saved step 5 from 2 ranks")
         loaded = job.checkpoints()[job.starts()[1]]
         assert loaded["inexact_because"][0].startswith(f"the state of rank {rank} went with the node")
+        heir = job.host_of(0, attempt=1)  # which records the start of the attempt after the report of the last
+        assert follow(job.run / f"events/{heir}.jsonl", is_start_of_second_attempt)
         assert job.report(0)["root_cause"]["host"] == stale
         job.open_gate()
         job.network.heal(stale)

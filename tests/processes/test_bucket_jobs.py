@@ -107,10 +107,11 @@ def test_a_frozen_base_is_uploaded_once(tmp_path, bucket, undisturbed, layout):
     faults = in_turn(fault("exception", 0, 6, "forward"), fault("exception", 1, 8, "forward"))
 
     def note(request):
-        """The script waits for a manifest here, or two saves would overlap, and neither could build on the other."""
+        """The script waits for an event here, or two saves would overlap, and neither could build on the other."""
         uploaded.append(len(request.body) if ".distcp" in request.key else 0)
-        for name in re.findall(rb'"folder": "(step-[^"]+)"', request.body if "/events/" in request.key else b""):
-            write_script(tmp_path, "", f"run/checkpoints/{name.decode()}/manifest.json")
+        for step in re.findall(rb'"folder": "step-(\d+)', request.body if "/events/" in request.key else b""):
+            event = f'{{"event": "checkpoint", "step": {int(step)}}}\n'
+            write_script(tmp_path, event, f"run/events/{int(step)}.jsonl")
 
     with FaultyProxy(bucket) as proxy:
         proxy.rule = note

@@ -1,7 +1,7 @@
 """One rank's tensor stands in for another's only on proof, and a step number must be one iteration on all ranks."""
 
 import pytest
-from support.launching import fault, in_turn, manifest, train
+from support.launching import fault, hold_until_saved, in_turn, manifest, train
 
 
 @pytest.mark.slow
@@ -26,7 +26,8 @@ def test_under_join_only_a_step_that_is_one_iteration_is_saved(tmp_path, undistu
 
 @pytest.mark.slow
 def test_ranks_that_number_their_steps_differently_are_not_called_exact(tmp_path):
-    result = train(tmp_path, "unequal.py", flags=["--checkpoint-every=7steps"], skips=2).succeeded()
+    faults = [hold_until_saved(7, 10, "start")]
+    result = train(tmp_path, "unequal.py", flags=["--checkpoint-every=7steps"], skips=2, faults=faults).succeeded()
     (saved,) = (found for found in map(manifest, result.checkpoints()) if found["step"] == 7)
     assert "rank 1 had been in more collectives" in saved["inexact_because"][0]
 

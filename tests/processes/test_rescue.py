@@ -29,7 +29,7 @@ def test_a_dirty_rank_contributes_nothing(tmp_path, kind, where, rank):
     assert f"rank {rank} had not committed step 4" in recovery["notes"][0]
     assert manifest(rescued)["exact"] is False
     assert f"the resume is not exact: rank {rank} had not committed step 4" in result.stderr
-    assert result.notes("step", 1 - rank) == list(range(1, 9))
+    assert result.notes("updated", 1 - rank) == list(range(1, 9))
 
 
 def test_with_every_rank_dirty_the_run_goes_back(tmp_path, undisturbed):
@@ -88,7 +88,7 @@ def test_another_rank_takes_over_from_a_writer(tmp_path, undisturbed, kind):
 )
 def test_a_rescue_that_fails_falls_back_and_keeps_the_older_checkpoint(tmp_path, undisturbed, kind, said):
     faults = [fault("exception", 1, 3), fault("exception", 1, 8, attempt=1), fault(kind, None, None, "write", 1)]
-    result = train(tmp_path, flags=["--rescue-timeout=4s"], faults=faults).succeeded()
+    result = train(tmp_path, flags=["--rescue-timeout=4s"] * (kind == "stall"), faults=faults).succeeded()
     assert result.finals() == undisturbed()
     recovery = result.report(1)["recovery"]
     assert (recovery["finished_step"], recovery["resume_step"], recovery["steps_lost"]) == (7, 2, 5)

@@ -3,7 +3,6 @@
 import contextlib
 import fcntl
 import shutil
-import socket
 
 import pytest
 from support.launching import (
@@ -37,12 +36,6 @@ def test_a_failure_loop_leaves_the_periodic_checkpoints(tmp_path, script):
     assert sorted(set(steps_of(tmp_path / "run"))) in ([4, 8, 10, 11], [4, 8, 11])  # a step may have two commits
 
 
-def make_event_log(directory):
-    """So that it can be followed before the job has made it."""
-    (directory / "run/events").mkdir(parents=True, exist_ok=True)
-    (directory / f"run/events/{socket.gethostname()}.jsonl").touch()
-
-
 @contextlib.contextmanager
 def held(directory, nodes, *faults):
     """A job of two ranks that has saved step 4, and waits in step 5 until the function that is yielded is called."""
@@ -51,7 +44,6 @@ def held(directory, nodes, *faults):
         flags += ["--nnodes=2", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
     faults = [fault("wait", None, 5), *faults]
     arguments = training_arguments(directory, "epochs.py", 2 // nodes, flags, faults=faults)
-    make_event_log(directory)
     with open(directory / "gate", "w") as gate, contextlib.ExitStack() as stack:
         fcntl.flock(gate, fcntl.LOCK_EX)
         jobs = [stack.enter_context(RunningLauncher(directory, arguments, env=ONE_THREAD)) for _ in range(nodes)]
@@ -72,7 +64,6 @@ def test_a_job_whose_directory_is_deleted_takes_it_again_and_saves(tmp_path, und
     """The fault leaves every rank dirty, so only the new checkpoint can carry the job through it."""
     with held(tmp_path, nodes, fault("exception", None, 6, "optimizer")) as (jobs, go_on):
         (tmp_path / "run").rename(tmp_path / "deleted")
-        make_event_log(tmp_path)
         shutil.rmtree(tmp_path / "deleted")
         jobs[0].await_event("checkpoint")
         second = launch(tmp_path, "--run-dir=run", SCRIPTS / "epochs.py")

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from planted import digest
-from support.launching import fault, in_turn, launch, train
+from support.launching import fault, hold_until_saved, in_turn, launch, train
 
 EVERY_3 = ["--snapshot-every=3steps"]
 
@@ -95,6 +95,7 @@ def test_more_ranks_than_before_and_state_that_cannot_be_resharded(tmp_path):
 def test_lightning(tmp_path, undisturbed, strategy):
     config = {strategy: True, "trainer": {"max_epochs": 3}}
     faults = in_turn(fault("exception", 1, 3), fault("exception", 0, 4, "validation"), fault("kill", 1, 11))
+    faults.append(hold_until_saved(5, 7, attempt=2))
     flags = ["--snapshot-every=3steps", "--checkpoint-every=5steps"]
     result = train(tmp_path, "lit.py", flags=flags, faults=faults, **config).succeeded()
     assert result.finals() == undisturbed("lit.py", **config)

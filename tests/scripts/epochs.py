@@ -97,6 +97,7 @@ for epoch in range(getattr(loader, "epoch", 0), CONFIG.get("epochs", 3)):
                     average.lerp_(parameter, 0.1)
                 if due("poison", step):
                     bare[0].weight[0, 0] = float("nan")
+            note(updated=step)  # once it has committed, a rank may be rescued and ended before its next note
             guard.commit()
             note(step=step)
             if due("swap", step):

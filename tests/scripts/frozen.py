@@ -1,13 +1,11 @@
 """An adapter on a frozen base, whose rows can be edited behind torch's back."""
 
-import glob
 import hashlib
-import time
 from collections import OrderedDict
 
 import torch
 import torch.distributed as dist
-from planted import CONFIG, note, point
+from planted import CONFIG, await_checkpoint, note, point
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -34,9 +32,8 @@ def digests():
 began = guard.step
 for step in range(began + 1, CONFIG["steps"] + 1):
     loss = wrapped(torch.randn(2, 512, generator=torch.Generator().manual_seed(step))).square().mean()
-    due = step - 1 > began and "every" in CONFIG and (step - 1) % CONFIG["every"] == 0
-    while due and not glob.glob(f"run/checkpoints/step-{step - 1:09d}-*/manifest.json"):
-        time.sleep(0.01)  # or a slow disk would have the next checkpoint left out
+    if step - 1 > began and "every" in CONFIG and (step - 1) % CONFIG["every"] == 0:
+        await_checkpoint(step - 1)  # or a slow disk would have the next checkpoint left out
     point("forward", step)
     loss.backward()
     optimizer.step()

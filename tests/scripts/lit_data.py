@@ -2,7 +2,7 @@
 
 import lightning.pytorch as pl
 import torch
-from planted import CONFIG, RANK, digest, note, point
+from planted import CONFIG, RANK, digest, meeting_point, note
 from torch.utils.data import DataLoader, IterableDataset
 from torchdata.stateful_dataloader import StatefulDataLoader
 
@@ -40,7 +40,7 @@ class Model(pl.LightningModule):
         return LOADERS[CONFIG["data"]](torch.randn(12, 1) + self.current_epoch)
 
     def training_step(self, batch):
-        point("step", self.global_step + 1)
+        meeting_point("step", self.global_step + 1)
         self.seen.append(batch.tolist())
         return self.net(batch).square().mean()
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import fcntl
+import glob
 import hashlib
 import json
 import os
@@ -26,14 +27,26 @@ def shout(**fields):
         file.write(json.dumps(line) + "\n")
 
 
-def due(where, step=None):
+def due(where, step=None, rank=RANK):
     """The kind of the fault that is planted here, if any."""
     for fault in CONFIG.get("faults", []):
         here = fault["where"] == where and fault["step"] in (step, None)
         here = here and fault.get("host") in (None, os.uname().nodename)
-        if here and fault["attempt"] in (ATTEMPT, None) and fault["rank"] in (RANK, None):
+        if here and fault["attempt"] in (ATTEMPT, None) and fault["rank"] in (rank, None):
             return fault["kind"]
     return None
+
+
+def await_checkpoint(step):
+    """Until the agent tells of it. Its manifest comes sooner, while the write still holds a snapshot's buffer."""
+
+    def events():
+        for log in glob.glob(os.path.join(CONFIG["out"], "run/events/*.jsonl")):
+            with open(log) as file:
+                yield from (json.loads(line) for line in file if line.endswith("\n"))
+
+    while not any(event["event"] == "checkpoint" and event["step"] == step for event in events()):
+        time.sleep(0.01)
 
 
 def sleeps():
@@ -104,6 +117,17 @@ def point(where, step=None):
         eats_memory()
     elif kind == "announce":
         print(f"reached {where}", flush=True)
+    elif str(kind).startswith("awaits "):
+        await_checkpoint(int(kind.split()[1]))
+
+
+def meeting_point(where, step, **fields):
+    """A point whose fault strikes only once all ranks have come to it, and the others have noted these fields."""
+    if fields and not due(where, step):
+        note(**fields)
+    if any(due(where, step, rank) for rank in range(int(os.environ["WORLD_SIZE"]))):
+        sys.modules["torch.distributed"].barrier()
+    point(where, step)
 
 
 def digest(value):

@@ -64,8 +64,9 @@ while guard.step < CONFIG.get("steps", 10) and loader.epoch < CONFIG.get("epochs
         optimizer.zero_grad()
         scheduler.step()
         point("before_commit", step)
+        note(samples=indices.tolist())  # once it has committed, a rank may be rescued and ended at any moment
         guard.commit()
-        note(step=step, samples=indices.tolist())
+        note(step=step)
         if step == CONFIG.get("steps", 10):
             break
 

@@ -22,6 +22,7 @@ def train(name):
     loader = ResumableLoader(DataLoader(data, 4, sampler=DistributedSampler(data)))
     guard = protect(name, model=model, optimizer=optimizer, loader=None if CONFIG.get("no_loader") else loader)
     note(at=guard.step)
+    dist.barrier()  # or a fault in the first step could end a rank that has yet to make that note
     pending, troubled = 0, name == names[-1]
     for epoch in range(loader.epoch, 2):
         for x, y in loader:

@@ -4,7 +4,7 @@ import os
 
 import lightning.pytorch as pl
 import torch
-from planted import CONFIG, RANK, note, point
+from planted import CONFIG, RANK, meeting_point, point
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 from zero_engine import configuration, deepspeed, each_variant, finish, plant_in_step
@@ -39,8 +39,8 @@ class Model(pl.LightningModule):
     def training_step(self, batch, index):
         engine = self.trainer.model
         loss = nn.functional.mse_loss(self.net(batch[0]), batch[1])
-        point("last_batch" if engine.is_gradient_accumulation_boundary() else "first_batch", engine.global_steps + 1)
-        note(**{f"{CONFIG['name']} batch": engine.micro_steps})
+        where = "last_batch" if engine.is_gradient_accumulation_boundary() else "first_batch"
+        meeting_point(where, engine.global_steps + 1, **{f"{CONFIG['name']} batch": engine.micro_steps})
         return loss
 
     def validation_step(self, batch, index):

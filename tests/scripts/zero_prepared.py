@@ -2,7 +2,7 @@
 
 import accelerate
 import torch
-from planted import CONFIG, note, point
+from planted import CONFIG, meeting_point, point
 from torch import nn
 from torch.utils.data import DataLoader
 from zero_engine import configuration, deepspeed, each_variant, finish, plant_in_step
@@ -17,8 +17,8 @@ def settings():
 
 
 def begin_batch(engine, accelerator):
-    point("last_batch" if accelerator.sync_gradients else "first_batch", engine.global_steps + 1)
-    note(**{f"{CONFIG['name']} batch": 2 * engine.global_steps + accelerator.sync_gradients})
+    number = {f"{CONFIG['name']} batch": 2 * engine.global_steps + accelerator.sync_gradients}
+    meeting_point("last_batch" if accelerator.sync_gradients else "first_batch", engine.global_steps + 1, **number)
 
 
 def plain_loop():

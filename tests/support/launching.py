@@ -37,6 +37,11 @@ def fault(kind, rank, step=None, where="last_batch", attempt=0):
     return {"kind": kind, "rank": rank, "step": step, "where": where, "attempt": attempt}
 
 
+def hold_until_saved(saved, step, where="last_batch", attempt=0):
+    """Holds all ranks in `step` until step `saved` is stored. A slow write would have later snapshots left out."""
+    return fault(f"awaits {saved}", None, step, where, attempt)
+
+
 def in_turn(*faults):
     """One fault for each attempt."""
     return [{**planted, "attempt": attempt} for attempt, planted in enumerate(faults)]
@@ -152,7 +157,7 @@ class RunningLauncher:
         if OLDER_TORCH:  # whose torchrun has one default port for all jobs
             inherited["PET_MASTER_PORT"] = str(free_port())
         env = {**inherited, "GLOO_SOCKET_IFNAME": "lo", **STEADY, MARK: self.mark, **(env or {})}
-        self._seen = b""
+        self._seen, self._hostname = b"", host.name if host else socket.gethostname()
         if self.preloaded is None or prefix or os.path.isabs(launcher):
             start, command = subprocess.Popen, [*(host.prefix if host else ()), *prefix, BIN / launcher]
         else:
@@ -193,9 +198,11 @@ class RunningLauncher:
             self._seen += data
         return without_gloo(self._seen.decode())
 
-    def await_event(self, name, times=1, host="*"):
-        """Follows the event log of the run directory `run`."""
-        (log,) = self.directory.glob(f"run/events/{host}.jsonl")
+    def await_event(self, name, times=1):
+        """Follows the event log of the run directory `run`, which the agent may have yet to make."""
+        log = self.directory / f"run/events/{self._hostname}.jsonl"
+        log.parent.mkdir(parents=True, exist_ok=True)
+        log.touch()
         with subprocess.Popen(["timeout", str(DEADLINE), "tail", "-n+1", "-f", log], stdout=subprocess.PIPE) as tail:
             events = (line for line in tail.stdout if json.loads(line)["event"] == name)
             found = all(next(events, None) for _ in range(times))

@@ -34,7 +34,7 @@ def slow_storage(folder, megabytes_per_second=None, hosts=None):
     rates = [f"--{way}-rate={megabytes_per_second * 1e6:.0f}" for way in ("read", "write") if megabytes_per_second]
     with contextlib.ExitStack() as stack:
         if hosts is None:
-            hosts = [Host("alone", "127.0.0.1", ["unshare", "-rnum"])]
+            hosts = [Host("localhost", "127.0.0.1", ["unshare", "-rnum"])]
             stack.callback(subprocess.Popen.communicate, hosts[0].keeper)
             hosts[0].run("ip link set lo up; hostname localhost")
         yield SlowStorage(hosts, [stack.enter_context(caching_mount(host, folder, 0, rates)) for host in hosts])
