@@ -128,7 +128,8 @@ def test_a_bug_fails_the_job_after_three_tries_with_its_traceback_in_the_status(
     )
     assert {found["reason"] for found in job.await_job("Failed")["conditions"]} == {"PodFailurePolicy"}
     assert {note["attempt"] for note in job.notes()} == {0, 1, 2}
-    pod = next(pod for pod in job.pods() if pod["status"]["phase"] == "Failed")
+    staying = (pod for pod in job.pods() if "deletionTimestamp" not in pod["metadata"])  # the slower one is deleted
+    pod = next(pod for pod in staying if pod["status"]["phase"] == "Failed")
     described = namespace("describe", "pod", pod["metadata"]["name"]).stdout
     for text in ("failed in step 4", 'point("forward", step)', "ValueError: planted at forward", "the third time"):
         assert text in ended(pod)["message"] and text in described

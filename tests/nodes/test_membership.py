@@ -12,22 +12,21 @@ pytestmark = pytest.mark.nodes
 def test_two_nodes_grow_to_three_shrink_to_one_and_grow_again(tmp_path):
     with MultiNodeJob(tmp_path, "1:3", flags=["--max-restarts=0"]) as job:
 
-        def settles_at(nodes):
+        def grow_to(nodes, *names):
             """Nodes that are started together may be taken in one by one."""
-            job.await_note(ranks=nodes, done=3, after=len(job.notes()))
+            mark = len(job.notes())
+            job.start(*names)
+            job.await_note(ranks=nodes, done=3, after=mark)
 
-        job.start("a", "b")
-        settles_at(2)
-        job.start("c")
-        settles_at(3)
+        grow_to(2, "a", "b")
+        grow_to(3, "c")
         for left in (2, 1):
             leader = next(note["host"] for note in reversed(job.notes()) if note["rank"] == 0)
             mark = len(job.notes())
             job.agents[leader].process.send_signal(signal.SIGTERM)
             assert "no finished step lost" in job.leave(leader, 143).stderr
             job.await_note(ranks=left, done=3, after=mark)
-        job.start("d", "e")
-        settles_at(3)
+        grow_to(3, "d", "e")
         assert len(job.finish()) == 3
         job.check_training()
     assert all(found["exact"] for found in job.checkpoints().values())

@@ -32,13 +32,11 @@ RUNS = {
 def test_signals_at_seeded_moments(tmp_path, undisturbed, name):
     script, stops, config, place = RUNS[name]
     chooser, flags = random.Random(name), ["--signals-to-handle=SIGUSR1"]
-    # The last step's fault keeps a slow test from finding the job finished.
     last = {"ddp": 160, "fsdp2": 100, "lightning": 48}[name]
-    faults = [
-        fault("announce", 0, where=place),
-        fault("hang", 0, last, "forward" if name == "fsdp2" else "last_batch"),
-    ][::-1]
     for turn in range(stops):
+        # Each launch stops at the end of its share of the steps, so that a slow test leaves some for the next.
+        limit = fault("hang", 0, (turn + 1) * last // stops, "forward" if name == "fsdp2" else "last_batch")
+        faults = [limit, fault("announce", 0, where=place)]
         number = chooser.choice([signal.SIGTERM, signal.SIGINT, signal.SIGUSR1]) if turn else signal.SIGTERM
         with RunningLauncher(
             tmp_path, training_arguments(tmp_path, script, flags=flags, faults=faults, **config)

@@ -79,11 +79,11 @@ def test_a_rank_with_a_collective_in_flight_waits_only_when_it_blocks_on_it(tmp_
         seen, stalls, send = {}, queue.SimpleQueue(), pulse._send
 
         def observe(name, then):
-            "Notes where the rank is said to wait, in the second pulse of a standstill."
+            "Notes where the rank is said to wait, in the second pulse of a standstill at one place."
             def spy(message, found=[]):
                 send(message)
-                found += [message] if message.stack else []
-                if len(found) == 2:
+                found += [message.stack] if message.stack else []
+                if len(found) >= 2 and found[-1] == found[-2]:
                     pulse._send, seen[name] = send, message.waiting_in
                     then()
             pulse._send = spy

@@ -1,6 +1,7 @@
 """The hand-added callback under Ray Train, where there is no agent. Run with `scripts/test -m ray`."""
 
 import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,7 +23,9 @@ ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"
 def test_the_error_ends_the_run_instead_of_a_deadlock(tmp_path):
     with tempfile.TemporaryDirectory() as short:  # Ray's socket paths must be short
         result = launch(tmp_path, SCRIPTS / "ray_train.py", short, launcher="python", env=LOCAL, prefix=ISOLATED)
+        # Ray passes these on to the driver only now and then, and not after its shutdown.
+        logs = "".join(path.read_text() for path in Path(short).glob("session_latest/logs/worker-*"))
     assert "the real error" in result.succeeded().stdout.partition("fit raised:")[2]
-    assert "safelaunch: rank 1 failed in step 7" in result.stdout + result.stderr
+    assert "safelaunch: rank 1 failed in step 7" in logs
     assert torch.load(tmp_path / "on_exception.ckpt")["global_step"] == 6
     assert [torch.load(path)["global_step"] for path in tmp_path.rglob("checkpoint.ckpt")] == [4]

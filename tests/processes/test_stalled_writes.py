@@ -20,6 +20,7 @@ DISK = """
             return write(descriptor, data)
 
         os.write = planted
+        os.fsync = lambda _: None  # the timeouts are short, and a busy disk must add no stalls to the planted ones
 """
 
 

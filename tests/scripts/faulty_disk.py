@@ -77,6 +77,8 @@ if __name__ == "__main__":
     from safelaunch.launcher.node import cgroup
     from safelaunch.launcher.saving import backlog
 
+    if os.environ["FAULT"] == "stall":
+        os.fsync = lambda _: None  # the timeout is short, and a busy disk must add no stalls to the planted ones
     if os.environ.get("BEHIND"):
         backlog._FIRST_PAUSE = backlog._LONGEST_PAUSE = 0.01
         on_operation(once_at_each_kind_of_operation())

@@ -52,7 +52,8 @@ class Notes:
         self._gate.close()
 
     def notes(self):
-        return [json.loads(line) for line in (self.directory / "notes.jsonl").read_text().splitlines()]
+        *whole, _being_written = (self.directory / "notes.jsonl").read_text().split("\n")
+        return [json.loads(line) for line in whole]
 
     def report(self, attempt):
         return json.loads((self.run / f"failures/attempt-{attempt}/report.json").read_text())
