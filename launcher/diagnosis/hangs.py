@@ -136,7 +136,7 @@ def _mismatched(waiters: Sequence[Seen]) -> bool:
 
 
 def blame(ranks: Sequence[Seen], because: str, fatal: bool = True) -> Finding:
-    waiting = _waiting(ranks)
+    waiting = waiting_ranks(ranks)
     waiters = [seen for seen in ranks if seen.rank in waiting]
     if absent := [seen for seen in ranks if seen.rank not in waiting]:
         # A rank that has ended is no culprit while another is stuck, and in a chain the first to stop is.
@@ -157,16 +157,16 @@ def blame(ranks: Sequence[Seen], because: str, fatal: bool = True) -> Finding:
     return Finding(culprit.rank, "; ".join([f"rank {culprit.rank} {what}", *others, because]), fatal)
 
 
-def _waiting(ranks: Sequence[Seen]) -> set[int]:
-    """The ranks that wait. So does one that fell silent in a wait after the job had stopped, if another is absent."""
-    stall, waiting = min(seen.quiet_for for seen in ranks), {seen.rank for seen in ranks if seen.waits}
-    silent_since = {
-        seen.rank
+def waiting_ranks(ranks: Sequence[Seen]) -> set[int]:
+    """One that fell silent in a wait, after the job had stopped, waits too if something else explains the hang."""
+    stall, heard = min(seen.quiet_for for seen in ranks), [seen for seen in ranks if seen.waits]
+    waiters = heard + [
+        seen
         for seen in ranks
         if seen.silent and not seen.stopped and seen.unheard_for < stall - PULSE_SECONDS
         if seen.pulse is not None and seen.pulse.waiting_in is not None
-    }
-    return waiting | silent_since if len(waiting) + len(silent_since) < len(ranks) else waiting
+    ]
+    return {seen.rank for seen in (waiters if len(waiters) < len(ranks) or _mismatched(waiters) else heard)}
 
 
 def _is_routine(seen: Seen) -> bool:

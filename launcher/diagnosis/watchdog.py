@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from safelaunch import messages as m
 from safelaunch.text import name_ranks
@@ -22,14 +22,15 @@ class Hang:
     stacks: str
     waiting: dict[int, str]
     since: float
+    mute: frozenset[int]  # the ranks that probably hold the GIL, and will answer nothing
+    woken: bool  # a stopped rank was continued for its stack, so the job may have moved on
 
 
 def _last_pulse(state: RankState) -> m.Pulse | None:
     """A rank in which a collective has raised counts as waiting in it, though a pulse may have shown it come out."""
-    pulse, fault = state.heartbeat.pulse, state.failure.fault
-    if pulse is None or pulse.waiting_in is not None or fault is None or not fault.from_peer or fault.aside:
-        return pulse
-    return replace(pulse, waiting_in="a collective", stack=fault.traceback)
+    pulse, waited, fault = state.heartbeat.pulse, state.heartbeat.waited, state.failure.fault
+    has_raised = fault is not None and fault.from_peer and not fault.aside
+    return waited if has_raised and pulse is not None and waited is not None and waited.moves == pulse.moves else pulse
 
 
 class Watchdog:
@@ -102,8 +103,11 @@ class Watchdog:
         return ranks
 
     def describe(self, finding: hangs.Finding, ranks: list[hangs.Seen]) -> Hang:
-        waiting = {seen.rank: seen.place for seen in ranks if seen.waits and seen.rank != finding.rank}
-        return Hang(finding, "" if finding.fault else self._stacks(ranks, finding), waiting, self._progress_at)
+        waiting = hangs.waiting_ranks(ranks)
+        places = {rank: ranks[rank].place for rank in sorted(waiting - {finding.rank})}
+        mute = frozenset(seen.rank for seen in ranks if seen.silent and not seen.stopped) - waiting
+        stacks = "" if finding.fault else self._stacks(ranks, finding)
+        return Hang(finding, stacks, places, self._progress_at, mute, any(seen.stopped for seen in ranks))
 
     def _confirm(self, finding: hangs.Finding, ranks: list[hangs.Seen]) -> Hang | None:
         """Returns None if a rank was blamed for its silence, and has been heard since. The next look judges anew."""

@@ -186,7 +186,7 @@ class Attempt:
             ranks.refresh()  # the ranks of a node that has fallen silent look as if they hung
             self._hang = None if any(peer.lost for peer in ranks.roster) and ranks.failed else self._hang
         before, hang = self._watchdog.ranks(), self._hang
-        self._census = Census(ranks, True, self._context.settings.rescue_timeout, stuck=hang is not None)
+        self._census = Census(ranks, True, self._context.settings.rescue_timeout, hang)
         return self.diagnoser.of_hang(hang) if hang is not None else self.diagnoser.of_failure(self._census, before)
 
     def let_handlers_run(self, root: Failure) -> bool:

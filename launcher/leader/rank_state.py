@@ -19,6 +19,7 @@ class Heartbeat:
     progress_at: float
     pulse: m.Pulse | None = None
     stopped: bool = False  # by SIGSTOP or a terminal
+    waited: m.Pulse | None = None  # the last pulse in which it waited
 
 
 @dataclass(slots=True)
@@ -93,6 +94,8 @@ class RankState:
     def hear_pulse(self, pulse: m.Pulse, progress: Progress | None, now: float) -> None:
         beat, self.training.progress = self.heartbeat, progress
         before, beat.pulse, beat.heard_at, beat.stopped = beat.pulse, pulse, now, False
+        if pulse.waiting_in is not None:
+            beat.waited = pulse
         counts = (before.moves, before.collectives) if before is not None else (0, 0)
         if counts != (pulse.moves, pulse.collectives):
             beat.progress_at = now

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from safelaunch import messages as m
 
-from ..diagnosis.hangs import SILENT_SECONDS
+from ..diagnosis.watchdog import Hang
 from ..leader.rank_state import RankState
 from ..leader.ranks import Everyone, Ranks
 from .coverage import Standing
@@ -16,18 +16,12 @@ from .holdings import Holdings
 GRACE_SECONDS = 5.0
 
 
-def _is_mute(state: RankState, now: float) -> bool:
-    """Whether the rank probably holds the GIL. One that fell silent in a collective may only be starved."""
-    beat = state.heartbeat
-    return now - beat.heard_at > SILENT_SECONDS and (beat.pulse is None or beat.pulse.waiting_in is None)
-
-
 class Census:
-    def __init__(self, ranks: Ranks, failure: bool, most_seconds: float, stuck: bool = False) -> None:
-        """With `stuck`, the ranks are known to be at a standstill, so none will finish its step."""
+    def __init__(self, ranks: Ranks, failure: bool, most_seconds: float, hang: Hang | None = None) -> None:
+        """After a `hang` no rank will finish its step, unless one has been woken."""
         self._ranks, self._most_seconds = ranks, most_seconds
-        self._mute = {state.rank for state in ranks if stuck and _is_mute(state, ranks.clock.now())}
-        self._stuck, self._asked = stuck, False
+        self._mute = hang.mute if hang is not None else frozenset()
+        self._stuck, self._asked = hang is not None and not hang.woken, False
         self._failure = failure
         self._number = ranks.notify(failure)
 

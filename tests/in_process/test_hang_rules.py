@@ -72,6 +72,21 @@ def test_a_rank_that_has_begun_the_collective_is_not_the_culprit():
     assert assess(ranks, Timeout(5), 0).rank == 1
 
 
+@pytest.mark.parametrize(
+    ("others", "unheard_for", "culprit"),
+    [
+        ([waiting(), working()], 2, 2),
+        ([waiting(), waiting("barrier")], 2, 2),
+        ([waiting(), waiting()], 2, 0),
+        ([waiting(), working()], 30, 0),  # its last pulse is from a collective that has ended since
+    ],
+)
+def test_a_rank_that_falls_silent_as_it_waits_is_blamed_last(others, unheard_for, culprit):
+    ranks = [Seen(0, quiet_for=30, silent=True, unheard_for=unheard_for, **waiting())]
+    ranks += [Seen(rank, quiet_for=30, **fields) for rank, fields in enumerate(others, 1)]
+    assert assess(ranks, Timeout(30), 0).rank == culprit
+
+
 def test_progress_on_one_rank_is_progress():
     ranks = [Seen(0, quiet_for=0, **working()), Seen(1, quiet_for=hangs.LOADER_SECONDS, **waiting())]
     assert assess(ranks, Timeout(5), 0) is None

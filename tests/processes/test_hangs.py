@@ -36,6 +36,32 @@ def test_each_hang_names_its_culprit_and_resumes_exactly(tmp_path, undisturbed):
     assert all(result.report(attempt)["recovery"]["steps_lost"] == 0 for attempt in range(len(faults)))
 
 
+@pytest.mark.slow
+def test_ranks_that_go_on_once_a_stopped_one_is_woken_for_its_stack_may_finish_their_update(tmp_path):
+    script = """
+        import os, signal, time
+        import torch, torch.distributed as dist
+        from safelaunch.handlers import protect
+        dist.init_process_group("gloo")
+        guard = protect(state=(state := {"sum": torch.zeros(())}))
+        for step in range(guard.step + 1, 6):
+            stops = step == 3 and not guard.resumed
+            if stops and dist.get_rank() == 1:
+                os.kill(os.getpid(), signal.SIGSTOP)
+            dist.barrier()
+            with guard.updating():
+                state["sum"] += step
+                time.sleep(stops)  # an update that takes a while
+            guard.commit()
+        assert state["sum"] == 15
+        dist.destroy_process_group()
+    """
+    flags = ["--nproc-per-node=2", "--run-dir=run", "--hang-timeout=5s"]
+    report = launch(tmp_path, *flags, write_script(tmp_path, script)).succeeded().report()
+    assert report["root_cause"]["message"].startswith("rank 1 is stopped by a signal")
+    assert report["recovery"]["resume_step"] >= 2 and report["recovery"]["steps_lost"] == 0
+
+
 def test_an_exception_that_waits_in_a_collective_is_the_root_cause_whatever_the_timeout(tmp_path, undisturbed):
     result = train(tmp_path, flags=["--hang-timeout=off"], faults=[fault("cleans_up", 1, 6)]).succeeded()
     assert result.finals() == undisturbed()
