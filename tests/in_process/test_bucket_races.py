@@ -121,12 +121,15 @@ def test_a_worker_that_stands_still_gives_its_upload_s_memory_back(bucket, pool,
     relay = storage_relay.StorageRelay(loop, lambda _: storage, 1)
     (thread := threading.Thread(target=loop.until, args=(lambda: ended,))).start()
     try:
-        with contextlib.closing(RelayedStorage(relay.address).writer(bucket.path / "frozen")) as sink:
-            with contextlib.suppress(TimeoutError):  # on a slow machine, it has stood still already
+        with (
+            contextlib.closing(RelayedStorage(relay.address).writer(bucket.path / "frozen")) as sink,
+            pytest.raises(OSError, match=r"sent its agent nothing|has gone|reset by peer"),
+        ):
+            try:  # on a slow machine, it stands still in this write already
                 sink.write(LARGE)  # more than the socket holds, so its upload has the memory
-            pool.submit(storage.put_whole, bucket.path / "other", [LARGE]).result(DEADLINE)
-            with pytest.raises(OSError, match=r"sent its agent nothing|has gone|reset by peer"):
-                sink.finish()
+            finally:
+                pool.submit(storage.put_whole, bucket.path / "other", [LARGE]).result(DEADLINE)
+            sink.finish()
     finally:
         loop.post(lambda: ended.append(relay.close()))
         thread.join()

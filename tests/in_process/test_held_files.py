@@ -5,13 +5,13 @@ import os
 import random
 import resource
 import threading
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support.holding_job import order_for, rescue, write_behind
 from support.in_process_job import InProcessJob
+from support.launching import open_files
 
 from safelaunch import checkpoint as ckpt
 from safelaunch import tensorfile, transfer
@@ -45,11 +45,6 @@ def job(tmp_path):
 def is_loadable(folder):
     ckpt.verify(folder)
     return assemble(folder).contents["state"]["table"].unique().tolist() == [7]
-
-
-def open_memfds(name):
-    links = (entry.readlink() for entry in list(Path("/proc/self/fd").iterdir()) if entry.is_symlink())
-    return [link for link in links if name in str(link)]
 
 
 class Gated(FolderStorage):
@@ -141,11 +136,11 @@ def test_a_drop_frees_the_files_once_their_readers_end_and_refuses_a_late_writer
     assert job.held.listing() == {name: (DATA,)} and job.held.nbytes() == job.held.find(name, DATA).nbytes
     being_read = job.held.find(name, DATA)
     job.held.drop(name)
-    assert len(open_memfds(name)) == 1 and os.pread(being_read.descriptor, 9, 0)
+    assert len(open_files(name)) == 1 and os.pread(being_read.descriptor, 9, 0)
     del being_read
     with pytest.raises(FileNotFoundError):
         job.held.take(name, DATA, MemoryFile.create(name, DATA))
-    assert (job.held.listing(), job.held.nbytes(), open_memfds(name)) == ({}, 0, [])
+    assert (job.held.listing(), job.held.nbytes(), open_files(name)) == ({}, 0, set())
 
 
 def test_a_writer_stops_when_memory_runs_short_and_leaves_nothing(job, monkeypatch):
@@ -256,6 +251,9 @@ def test_an_agent_with_a_part_of_a_checkpoint_writes_that_and_publishes_nothing(
 
 def test_an_agents_last_write_is_given_up_when_it_stops_moving(job):
     holder = Holder(job, held := rescue(job), storage := Gated())
+    start, writes = holder.loop.start, []
+    holder.loop.start = lambda *arguments: writes.append(start(*arguments)) or writes[-1]
     holder.node.write_owed(0.1)
     assert "is not saved: the storage took nothing" in holder.said[0] and not (held.path / ckpt.MANIFEST).exists()
     storage.gate.set()
+    writes[0].exception(DEADLINE)  # or a later test would count it among the stalled ones

@@ -5,12 +5,12 @@ import os
 import random
 import shutil
 import socket
-from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import torch
 from support.in_process_job import InProcessJob
+from support.launching import open_files
 from torch import nn
 
 from safelaunch import checkpoint as ckpt
@@ -127,7 +127,7 @@ def test_each_tier_is_enough(tiers, only):
 
 def test_a_restore_from_memory_touches_no_storage_and_keeps_no_descriptor(tiers, monkeypatch):
     def held():
-        return sum("safelaunch-held" in str(path.resolve()) for path in Path("/proc/self/fd").iterdir())
+        return len(open_files("safelaunch-held"))
 
     monkeypatch.setattr(restore_storage.STORAGE, "_open", lambda path, *_: pytest.fail(f"{path} was opened"))
     del tiers.files[0][ckpt.SMALL_STATE]

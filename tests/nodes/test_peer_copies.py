@@ -3,11 +3,10 @@
 import itertools
 import json
 import os
-from pathlib import Path
 
 import pytest
 from support.director import DIRECTED, Director
-from support.launching import fault, train
+from support.launching import fault, open_files, train
 from support.multi_node_job import SAMPLES, SPARE, MultiNodeJob
 from support.network import follow
 
@@ -82,8 +81,7 @@ class SteppedJob(MultiNodeJob):
 
     def mirrors(self, host, kind="mirror"):
         """The buffers in which that agent keeps another node's snapshots: by default, their changing pieces."""
-        links = Path(f"/proc/{self.agents[host].process.pid}/fd").iterdir()
-        return {link for link in links if f"safelaunch-{kind}" in os.path.realpath(link)}
+        return open_files(f"safelaunch-{kind}", self.agents[host].process.pid)
 
 
 def final_weights(directory):

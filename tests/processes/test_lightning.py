@@ -245,9 +245,11 @@ def test_hydras_new_folder_does_not_move_the_logs_or_the_best_checkpoint(tmp_pat
     """
     folder = "hydra.run.dir=outputs/${oc.env:TORCHELASTIC_RESTART_COUNT}"
     quiet = {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "HOME": str(tmp_path)}
-    result = launch(
-        tmp_path, write_script(tmp_path, SMALL + main), folder, "hydra.job.chdir=true", env=quiet
-    ).succeeded()
+    # An exception that is slow to surface is taken for caught, and then announced once more.
+    agent = "from safelaunch.launcher import cli; from safelaunch.launcher.leader import shutdown; "
+    agent += "shutdown._SURFACE_SECONDS = 300; cli.main()"
+    arguments = write_script(tmp_path, SMALL + main), folder, "hydra.job.chdir=true"
+    result = launch(tmp_path, "-c", agent, *arguments, launcher="python", env=quiet).succeeded()
     path, score, run_id = result.stdout.partition("best ")[2].split()[:3]
     assert (path, score) == (str(tmp_path / "outputs/0/checkpoints/epoch=0-step=4.ckpt"), "3.0")
     assert result.stderr.count("safelaunch: rank 0") == 1 and "ValueError: planted" in result.stderr

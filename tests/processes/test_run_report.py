@@ -1,5 +1,6 @@
 """`safelaunch report` on a real run, and its page in a real browser."""
 
+import fcntl
 import json
 import subprocess
 
@@ -35,12 +36,17 @@ def test_a_browser_shows_the_traceback_and_runs_nothing(run, tmp_path, capsys):
 
 def test_a_real_run_while_it_is_live_and_after(tmp_path, capsys):
     faults = in_turn(fault("exception", 1, 3), fault("exception", None, 6, "optimizer"), fault("hang", 1, 5))
-    with RunningLauncher(tmp_path, training_arguments(tmp_path, "epochs.py", faults=faults)) as job:
-        job.await_output("hanging")
-        job.await_event("resumed", times=2)
-        live = json.loads(report(capsys, tmp_path / "run", "--json"))
-        job.process.terminate()
-        job.wait()
+    arguments = training_arguments(tmp_path, "epochs.py", faults=[*faults, fault("wait", None, 4, attempt=1)])
+    with open(tmp_path / "gate", "w") as gate:
+        fcntl.flock(gate, fcntl.LOCK_EX)
+        with RunningLauncher(tmp_path, arguments) as job:
+            job.await_event("resumed")  # or the second failure could be recorded first, with no time to redo steps in
+            gate.close()
+            job.await_output("hanging")
+            job.await_event("resumed", times=2)
+            live = json.loads(report(capsys, tmp_path / "run", "--json"))
+            job.process.terminate()
+            job.wait()
     assert live["live"] and [attempt["ending"] for attempt in live["attempts"]] == ["failed", "failed", "running"]
     assert [attempt["steps_lost"] for attempt in live["attempts"]] == [0, 3, 0] and all(live["seconds"].values())
     text = report(capsys, tmp_path / "run")

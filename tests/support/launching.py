@@ -61,6 +61,16 @@ def marked_processes(mark):
     return found
 
 
+def open_files(name, pid="self"):
+    """The descriptors whose target has `name` in it. Another thread may close one while they are listed."""
+    found = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if name in os.readlink(descriptor):
+                found.add(descriptor)
+    return found
+
+
 def readable(file, seconds):
     poller = select.poll()
     poller.register(file, select.POLLIN)
