@@ -27,7 +27,6 @@ class Kept:
     spec: ModuleSpec
     file: tuple[int, int] | None  # its size and time
     module: object = None
-    successors: list[object] = field(default_factory=list)  # what later imports put in its place
     steps: list[str | Callable[[], object]] = field(default_factory=list)  # its imports and its put-off effects
     variables: dict[str, str | None] = field(default_factory=dict)
     settings: list[tuple[dict[str, object], str, object]] = field(default_factory=list)  # of the modules it imports
@@ -75,8 +74,9 @@ def with_importers(names: Iterable[str], modules: Mapping[str, Kept]) -> set[str
 
 
 class Reserve:
-    def __init__(self, modules: dict[str, Kept], unseeded: list[random.Random]) -> None:
+    def __init__(self, modules: dict[str, Kept], unseeded: list[random.Random], successors: list[object]) -> None:
         self._waiting, self._unseeded = modules, unseeded
+        self.successors = successors  # what learned imports put in the place of a learned or a preloaded package
         self._all = dict(modules)
         self._checked: set[str] = set()  # for the import that is going on
 
@@ -108,7 +108,7 @@ class Reserve:
         for found in names & self._all.keys():
             kept = self._all[found]
             if found not in self._waiting:
-                spoilt += [found] * (id(sys.modules.get(found)) not in map(id, (kept.module, *kept.successors)))
+                spoilt += [found] * (id(sys.modules.get(found)) not in map(id, (kept.module, *self.successors)))
             elif found in sys.modules or not kept.is_current():
                 spoilt.append(found)
         self._drop(spoilt)

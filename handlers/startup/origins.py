@@ -33,6 +33,7 @@ class Origins:
         self._path: list[str] = []
         self._files: dict[str, str | None] = {}  # None: it was looked for and not found
         self._modules: dict[str, object] = {}
+        self._successors: Sequence[object] = ()
         self._brought: dict[str, set[str]] = {}  # what each of the template's imports was the first to look for
         self._unclaimed: set[str] = set()  # what a fresh process might not have looked for yet
         self._record(())
@@ -92,14 +93,20 @@ class Origins:
             name = name.rpartition(".")[0]
         return own
 
+    def expect(self, successors: Sequence[object]) -> None:
+        """A library's own import may put one of these in the place of its package. That is not the script's doing."""
+        self._successors = successors
+
+    def _is_the_templates(self, name: str) -> bool:
+        return any(sys.modules.get(name) is module for module in (self._modules[name], *self._successors))
+
     def _is_replaced(self, name: str) -> bool:
-        module = sys.modules.get(name)
         # One that the template missed may since have been imported in the ordinary way, which `shadowed` judges.
-        return module is not self._modules[name] and not (self._files[name] is None and _has_spec(module))
+        return not self._is_the_templates(name) and not (self._files[name] is None and _has_spec(sys.modules.get(name)))
 
     def evict(self, name: str) -> None:
         """Make the next import of `name` search for it."""
-        if sys.modules.get(name) is self._modules[name]:
+        if self._is_the_templates(name):
             for loaded in [loaded for loaded in list(sys.modules) if loaded.partition(".")[0] == name]:
                 del sys.modules[loaded]
 

@@ -176,6 +176,7 @@ class Template:
         diary.begin(raw_environment().copy(), learned=self._reserve is not None)
         if self._reserve is not None:
             self._reserve.open()
+            self._warmth.expect(self._reserve.successors)
         self._warmth.become_worker(order.environment, lambda reason: _start_again(order, directory, reason))
         return order
 

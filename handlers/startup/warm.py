@@ -162,6 +162,10 @@ class Warmth:
                 return f"{reading.module} reads {variable} when it is imported, and a worker has another value for it"
         return None
 
+    def expect(self, successors: Sequence[object]) -> None:
+        """The template has learned modules, which put these in the place of preloaded packages."""
+        self._origins.expect(successors)
+
     def become_worker(self, environment: Mapping[str, str], start_again: Callable[[str], None]) -> None:
         """In a fresh fork: take on the worker's variables, and repair what was read from the template's."""
         os.environ.clear()

@@ -212,3 +212,35 @@ def test_a_restart_that_fails_before_it_trains_is_not_tried_again_with_what_was_
         (tmp_path / "orders").write_text("")
         assert "a second import" in job.wait().succeeded().report(1)["root_cause"]["message"]
     assert json.loads((tmp_path / "facts-2-0").read_text())["parent"] == first["parent"]
+
+
+def test_a_preloaded_library_that_a_learned_module_runs_again_is_not_taken_for_the_scripts_own(tmp_path):
+    again = """
+        import importlib.util, sys, time
+        time.sleep(0.1)  # worth a lesson
+        sys.modules["timm"] = importlib.util.module_from_spec(importlib.util.find_spec("timm"))
+        sys.modules["timm"].__loader__.exec_module(sys.modules["timm"])
+    """
+    script = """
+        import os, torch
+        import above
+        import timm
+        torch.optim.SGD([torch.zeros(1)]).step()
+        print("trained", os.getppid(), timm is above.first, flush=True)
+        assert not open("orders").read(), "planted"
+    """
+    above = "import timm as first; __import__(first.__name__ + '.again')"  # which the scan cannot see
+    for name, text in ("timm/__init__", ""), ("timm/again", again), ("above", above):
+        write_script(tmp_path, text, f"site-packages/{name}.py")
+    os.mkfifo(tmp_path / "orders")
+    arguments = ["--max-restarts=1", "--run-dir=run", write_script(tmp_path, script)]
+    with RunningLauncher(tmp_path, arguments, env={"PYTHONPATH": f"{tmp_path}/site-packages", **AT_ONCE}) as job:
+        job.await_output("trained")
+        assert not lesson(job)["refused"]
+        (tmp_path / "orders").write_text("fail")
+        job.await_output("trained", 2)
+        (tmp_path / "orders").write_text("")
+        result = job.wait().succeeded()
+    (_, first_parent, first_same), (_, parent, same) = map(str.split, result.stdout.splitlines())
+    assert parent != first_parent and first_same == same == "False"
+    assert "cold" not in result.stderr
