@@ -25,7 +25,7 @@ from ..control import groups_adapter, link
 from ..data import loader_workers
 from ..drill import rehearsal
 from ..state import binding, graphs
-from . import faults
+from . import faults, gloo_adapter
 
 _exit = os._exit
 _noted = False
@@ -34,7 +34,7 @@ _noted = False
 def install() -> None:
     """Patch this process. The patches do nothing where there is no link, as in a forked child."""
     os._exit = _exit_and_tell
-    atexit.register(_stop_pulse)  # after the script's own exit handlers, which can hang too
+    atexit.register(_wind_down)  # after the script's own exit handlers, which can hang too
     binding.install()
     graphs.install()
     loader_workers.install()
@@ -101,9 +101,11 @@ def _end() -> None:
         agent.send(m.Ended())
 
 
-def _stop_pulse() -> None:
+def _wind_down() -> None:
     if (agent := link.current()) is not None:
         agent.pulse.stop()
+        if not agent.end.failed:
+            gloo_adapter.await_idle_threads()
 
 
 def report(error: BaseException) -> None:

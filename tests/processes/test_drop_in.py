@@ -104,3 +104,18 @@ def test_the_hostname_in_the_log_prefix(tmp_path):
     flags = ["--tee=1", "--log-line-prefix-template=${hostname}:${rank}: "]
     result = launch(tmp_path, *flags, write_script(tmp_path, "print('hello')")).succeeded()
     assert result.stdout == f"{socket.gethostname()}:0: hello\n"
+
+
+def test_a_gloo_thread_that_waits_for_the_gil_does_not_abort_a_finished_script(tmp_path):
+    script = """
+        import sys, time
+        import torch, torch.distributed as dist
+
+        dist.init_process_group("gloo")
+        sys.setswitchinterval(100)
+        dist.group.WORLD.allreduce_coalesced([torch.ones(1) for _ in range(50_000)])
+        end = time.monotonic() + 0.5
+        while time.monotonic() < end:  # the thread is left with the tensors, and without the GIL
+            pass
+    """
+    assert "terminate called" not in launch(tmp_path, write_script(tmp_path, script)).succeeded().stderr

@@ -11,6 +11,7 @@ Tests with the marker `hf` have a second server, which has imported `HUGGING_FAC
 those libraries loaded, so a test of the template's imports, or of an import hook, has one of those markers too.
 """
 
+import atexit
 import builtins
 import contextlib
 import ctypes
@@ -48,6 +49,7 @@ _READ_BY_HUGGING_FACE = (
     "HOME",
     "PYTHONPATH",
 )
+_GLOO_ADAPTER = os.path.abspath(f"{__file__}/../../../handlers/failure/gloo_adapter.py")
 _PR_SET_CHILD_SUBREAPER, _PR_GET_CHILD_SUBREAPER = 36, 37
 _FREE_DESCRIPTORS = 512  # above any that a caller passes on
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -227,6 +229,9 @@ def _run(arguments):
     sys.modules.pop("sitecustomize", None)
     if importlib.util.find_spec("sitecustomize"):
         importlib.import_module("sitecustomize")
+    if "TORCHELASTIC_RUN_ID" in os.environ and "SAFELAUNCH_AGENT" not in os.environ:
+        # Or torch's own race at exit would now and then abort the run under torchrun that a test compares with.
+        atexit.register(runpy.run_path(_GLOO_ADAPTER)["await_idle_threads"])
     main = sys.modules["__main__"] = types.ModuleType("__main__")
     main.__builtins__ = builtins
     match arguments[arguments[0] == "-u" :]:
