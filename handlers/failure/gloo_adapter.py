@@ -18,11 +18,12 @@ _MOST_SECONDS = 5.0
 def await_idle_threads() -> None:
     """Leave the GIL to them, until two looks find that all have slept from one to the other."""
     deadline, before = time.monotonic() + _MOST_SECONDS, None
-    while (now := _look()) and time.monotonic() < deadline:
-        if now == before and all(state.startswith("S") for state, _ in now):
-            return
-        before = now
-        time.sleep(0.001)
+    with contextlib.suppress(OSError):  # the script has left no descriptor free
+        while (now := _look()) and time.monotonic() < deadline:
+            if now == before and all(state.startswith("S") for state, _ in now):
+                return
+            before = now
+            time.sleep(0.001)
 
 
 def _look() -> list[tuple[str, str]]:
