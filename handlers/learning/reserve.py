@@ -74,7 +74,9 @@ def with_importers(names: Iterable[str], modules: Mapping[str, Kept]) -> set[str
 
 
 class Reserve:
-    def __init__(self, modules: dict[str, Kept], unseeded: list[random.Random], successors: list[object]) -> None:
+    def __init__(
+        self, modules: dict[str, Kept], unseeded: list[random.Random], successors: dict[str, list[object]]
+    ) -> None:
         self._waiting, self._unseeded = modules, unseeded
         self.successors = successors  # what learned imports put in the place of a learned or a preloaded package
         self._all = dict(modules)
@@ -108,7 +110,8 @@ class Reserve:
         for found in names & self._all.keys():
             kept = self._all[found]
             if found not in self._waiting:
-                spoilt += [found] * (id(sys.modules.get(found)) not in map(id, (kept.module, *self.successors)))
+                ours = (kept.module, *self.successors.get(found, ()))
+                spoilt += [found] * (id(sys.modules.get(found)) not in map(id, ours))
             elif found in sys.modules or not kept.is_current():
                 spoilt.append(found)
         self._drop(spoilt)

@@ -46,7 +46,7 @@ class Study:
         self._running: list[Kept] = []
         self._examiners: Sequence[Examiner] = ()
         self._unseeded: list[random.Random] = []
-        self._successors: list[object] = []
+        self._successors: dict[str, list[object]] = {}
         self._before = dict(sys.modules)
         self._modules = set(sys.modules)
         self._finished: dict[str, object] = {}  # the modules whose import has ended
@@ -165,7 +165,7 @@ class Study:
         if module is None or name not in HEAVY or name != running.spec.name.partition(".")[0]:
             self.refuse("it replaces another module")
         running.steps.append(functools.partial(sys.modules.update, {name: module}))
-        self._successors.append(module)
+        self._successors.setdefault(name, []).append(module)
         self._note_finished(name, module)
 
     def _note_import(self, name: str, members: Sequence[str], level: int, namespace: Any) -> None:

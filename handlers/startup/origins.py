@@ -8,7 +8,7 @@ import functools
 import importlib
 import os
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -33,7 +33,7 @@ class Origins:
         self._path: list[str] = []
         self._files: dict[str, str | None] = {}  # None: it was looked for and not found
         self._modules: dict[str, object] = {}
-        self._successors: Sequence[object] = ()
+        self._successors: Mapping[str, Sequence[object]] = {}
         self._brought: dict[str, set[str]] = {}  # what each of the template's imports was the first to look for
         self._unclaimed: set[str] = set()  # what a fresh process might not have looked for yet
         self._record(())
@@ -93,12 +93,12 @@ class Origins:
             name = name.rpartition(".")[0]
         return own
 
-    def expect(self, successors: Sequence[object]) -> None:
+    def expect(self, successors: Mapping[str, Sequence[object]]) -> None:
         """A library's own import may put one of these in the place of its package. That is not the script's doing."""
         self._successors = successors
 
     def _is_the_templates(self, name: str) -> bool:
-        return any(sys.modules.get(name) is module for module in (self._modules[name], *self._successors))
+        return any(sys.modules.get(name) is module for module in (self._modules[name], *self._successors.get(name, ())))
 
     def _is_replaced(self, name: str) -> bool:
         # One that the template missed may since have been imported in the ordinary way, which `shadowed` judges.

@@ -162,7 +162,7 @@ class Warmth:
                 return f"{reading.module} reads {variable} when it is imported, and a worker has another value for it"
         return None
 
-    def expect(self, successors: Sequence[object]) -> None:
+    def expect(self, successors: Mapping[str, Sequence[object]]) -> None:
         """The template has learned modules, which put these in the place of preloaded packages."""
         self._origins.expect(successors)
 
